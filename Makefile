@@ -1,0 +1,31 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test test-all lint bench
+
+$(VENV)/.dev: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet torch==2.13.0 --editable ".[dev]"
+	touch $@
+
+$(VENV)/.bench: $(VENV)/.dev
+	DS_ACCELERATOR=cpu $(BIN)/pip install --quiet --no-build-isolation torch==2.13.0 --editable ".[bench]"
+	touch $@
+
+demo: $(VENV)/.dev
+	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 examples/train_gpt.py
+
+test: $(VENV)/.dev
+	$(BIN)/pytest -q -m "not wide"
+
+test-all: $(VENV)/.dev
+	$(BIN)/pytest -q
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/.bench
+	$(BIN)/python benchmarks/race.py
