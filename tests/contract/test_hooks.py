@@ -1,0 +1,129 @@
+"""Custom gradients, hooks and inputs that require grad."""
+
+import pytest
+import torch
+
+import autopar
+from tests.support.marks import stages
+from tests.support.reference import check_training, sgd, train
+from tests.support.zoo import ZOO, Mlp, loss_of
+
+
+class ReverseGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -0.5 * gradient
+
+
+class Adversarial(Mlp):
+    def forward(self, x):
+        return self.head(ReverseGradient.apply(self.hidden(x)))
+
+
+@stages(3)
+def test_custom_function_keeps_its_backward(ranks, zero):
+    ranks.run(2, check_training, Adversarial, {"zero": zero})
+
+
+class HookedActivation(Mlp):
+    def forward(self, x):
+        hidden = self.hidden(x)
+        hidden.register_hook(lambda gradient: 3 * gradient)
+        return self.head(hidden)
+
+
+@stages(2)
+def test_hook_on_an_activation_changes_the_gradient(ranks, zero):
+    ranks.run(2, check_training, HookedActivation, {"zero": zero})
+
+
+def hooked_modules():
+    model = Mlp()
+    model.register_forward_pre_hook(lambda module, args, kwargs: (args, {"x": kwargs["x"] + 1}), with_kwargs=True)
+    model.register_forward_hook(lambda module, args, output: 0.5 * output)
+    model.first.register_forward_hook(lambda module, args, output: output.sin())
+    model.second.register_forward_pre_hook(lambda module, args: (2 * args[0],))
+    model.head.register_full_backward_hook(lambda module, inputs, outputs: (-inputs[0],))
+    return model
+
+
+@stages(3)
+def test_module_hooks_change_values_and_gradients_once(ranks, zero):
+    ranks.run(2, check_training, hooked_modules, {"zero": zero})
+
+
+def add_and_remove_hook(run):
+    optimizer = sgd(run.model.parameters())
+    for step in range(3):
+        if step == 1:
+            handle = run.module.second.register_forward_hook(lambda module, args, output: 2 * output)
+        if step == 2:
+            handle.remove()
+        for rank in run.turns():
+            run.backward(run.loss(step, rank))
+        run.update(optimizer)
+
+
+@stages(2)
+def test_module_hook_may_come_and_go_during_training(ranks, zero):
+    ranks.run(2, check_training, "mlp", {"zero": zero}, add_and_remove_hook)
+
+
+def store_activations(run, in_loss):
+    stored = {}
+    run.module.second.register_forward_hook(lambda module, args, output: stored.update(second=output))
+    optimizer = sgd(run.model.parameters())
+    for step in range(3):
+        for rank in run.turns():
+            loss = run.loss(step, rank)
+            run.record("stored activation", stored["second"])
+            run.backward(loss + loss_of(stored["second"]) if in_loss else loss)
+        run.update(optimizer)
+
+
+@pytest.mark.parametrize("in_loss", [False, True], ids=["logged", "in_loss"])
+@stages(2)
+def test_forward_hook_stores_the_activation_of_each_call(ranks, zero, in_loss):
+    ranks.run(2, check_training, "mlp", {"zero": zero}, store_activations, in_loss=in_loss)
+
+
+def differentiate_inputs(run):
+    train(run, steps=1)
+    optimizer = sgd(run.model.parameters())
+    for step in range(1, 3):
+        for rank in run.turns():
+            x = run.batch(step, rank)["x"].requires_grad_()
+            output = run.model(x)
+            output.register_hook(lambda gradient: 2 * gradient)
+            run.backward(loss_of(output))
+            run.record("input gradient", x.grad)
+        run.update(optimizer)
+
+
+@stages(0, 3)
+def test_input_that_requires_grad_gets_its_own_unaveraged_gradient(ranks, zero):
+    ranks.run(2, check_training, "mlp", {"zero": zero}, differentiate_inputs)
+
+
+def refuse_parameter_hook(zero, before_compile):
+    workload = ZOO["mlp"]
+    model = workload.model()
+    with pytest.raises(autopar.AutoparError) as refusal:
+        if before_compile:
+            model.head.weight.register_hook(torch.neg)
+        model = autopar.compile(model, {"zero": zero})
+        if not before_compile:
+            dict(model.named_parameters())["head.weight"].register_hook(torch.neg)
+        loss_of(model(**workload.batch())).backward()
+    return str(refusal.value)
+
+
+@pytest.mark.parametrize("before_compile", [True, False], ids=["before_compile", "after_compile"])
+@stages(2, 3)
+def test_hook_on_a_parameter_is_refused(ranks, zero, before_compile):
+    for message in ranks.run(2, refuse_parameter_hook, zero, before_compile):
+        assert "hook" in message
