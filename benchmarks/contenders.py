@@ -1,0 +1,152 @@
+"""The systems in the race. To add one, write a function from model to `Trainer` and give it a row in `CONTENDERS`."""
+
+import importlib.util
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.nn.parallel import DistributedDataParallel
+from workload import LEARNING_RATE, build_optimizer
+
+
+@dataclass
+class Trainer:
+    """The usual training loop."""
+
+    model: nn.Module
+    optimizer: torch.optim.Optimizer
+
+    def step(self, batch: Tensor) -> float:
+        loss = self.model(input_ids=batch, labels=batch).loss
+        self.update(loss)
+        return loss.item()
+
+    def update(self, loss: Tensor) -> None:
+        loss.backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+    def collectives_per_step(self) -> int | None:
+        return None
+
+
+class FairScaleTrainer(Trainer):
+    def update(self, loss: Tensor) -> None:
+        loss.backward()
+        self.optimizer.step()
+        # The optimizer's zero_grad would cut the gradients loose from their buckets and silently train wrongly.
+        self.model.zero_grad(set_to_none=True)
+
+
+class DeepSpeedTrainer(Trainer):
+    def update(self, loss: Tensor) -> None:
+        self.model.backward(loss)
+        self.model.step()
+
+
+class AutoparTrainer(Trainer):
+    def collectives_per_step(self) -> int:
+        nodes = (node for module in self.model.graphs.values() for node in module.graph.nodes)
+        return sum(getattr(node.target, "__name__", "").startswith("start_") for node in nodes)
+
+
+def without_communication(model: nn.Module) -> Trainer:
+    return Trainer(model, build_optimizer(model.parameters()))
+
+
+def with_ddp(model: nn.Module) -> Trainer:
+    return Trainer(DistributedDataParallel(model, gradient_as_bucket_view=True), build_optimizer(model.parameters()))
+
+
+def with_zero_redundancy(model: nn.Module) -> Trainer:
+    wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True)
+    optimizer = ZeroRedundancyOptimizer(
+        model.parameters(), torch.optim.AdamW, parameters_as_bucket_view=True, lr=LEARNING_RATE, fused=True
+    )
+    return Trainer(wrapped, optimizer)
+
+
+def with_fsdp2(model: nn.Module, *, reshard: bool) -> Trainer:
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    for layer in model.model.layers:
+        fully_shard(layer, mesh=mesh, reshard_after_forward=reshard)
+    # Backward starts with the root's head, so FSDP2's own default is not to reshard the root.
+    fully_shard(model, mesh=mesh, reshard_after_forward=False)
+    return Trainer(model, build_optimizer(model.parameters()))
+
+
+def with_fairscale(model: nn.Module) -> Trainer:
+    from fairscale.nn.data_parallel import ShardedDataParallel
+    from fairscale.optim import OSS
+
+    optimizer = OSS(model.parameters(), torch.optim.AdamW, lr=LEARNING_RATE, fused=True)
+    return FairScaleTrainer(ShardedDataParallel(model, optimizer), optimizer)
+
+
+def with_deepspeed(model: nn.Module, *, stage: int) -> Trainer:
+    import deepspeed
+
+    config = {
+        "train_micro_batch_size_per_gpu": 1,  # feeds only its throughput log
+        "gradient_clipping": 0.0,
+        # DDP's 25 MiB, in elements. The default bucket is 2 GB, which would be most of its peak memory.
+        "zero_optimization": {"stage": stage, "reduce_bucket_size": 25 * 2**20 // 4},
+    }
+    engine, optimizer, *_ = deepspeed.initialize(
+        model=model, optimizer=build_optimizer(model.parameters()), config=config
+    )
+    return DeepSpeedTrainer(engine, optimizer)
+
+
+def with_autopar(model: nn.Module, **strategy: Any) -> Trainer:
+    import autopar
+
+    model = autopar.compile(model, autopar.Strategy(**strategy))
+    return AutoparTrainer(model, build_optimizer(model.parameters()))
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str  # for --only and the JSON file
+    title: str
+    prepare: Callable[[nn.Module], Trainer]
+    package: str = "torch"
+    rivals: tuple[str, ...] = ()  # the report gives this contender's speed-up over each
+
+    @property
+    def installed(self) -> bool:
+        return importlib.util.find_spec(self.package) is not None
+
+
+def ours(name: str, title: str, rivals: tuple[str, ...] = (), **strategy: Any) -> Contender:
+    return Contender(name, title, partial(with_autopar, **strategy), "autopar", rivals)
+
+
+# Its ranks never average their gradients, so it is the floor for time and its loss is its own.
+BASELINE = Contender("local", "No communication", without_communication)
+
+CONTENDERS = {
+    contender.name: contender
+    for contender in (
+        BASELINE,
+        Contender("ddp", "DDP", with_ddp),
+        Contender("zero-redundancy", "ZeroRedundancyOptimizer", with_zero_redundancy),
+        Contender("fsdp2", "FSDP2 without resharding", partial(with_fsdp2, reshard=False)),
+        Contender("fsdp2-reshard", "FSDP2 with resharding", partial(with_fsdp2, reshard=True)),
+        Contender("fairscale", "FairScale ShardedDataParallel", with_fairscale, "fairscale"),
+        Contender("deepspeed-2", "DeepSpeed stage 2", partial(with_deepspeed, stage=2), "deepspeed"),
+        Contender("deepspeed-3", "DeepSpeed stage 3", partial(with_deepspeed, stage=3), "deepspeed"),
+        ours("autopar-0", "autopar stage 0", ("ddp",), zero=0),
+        ours("autopar-1", "autopar stage 1", ("zero-redundancy",), zero=1),
+        ours("autopar-2", "autopar stage 2", ("ddp", "fsdp2", "fairscale", "deepspeed-2", "autopar-greedy"), zero=2),
+        ours("autopar-3", "autopar stage 3", ("fsdp2-reshard", "deepspeed-3"), zero=3),
+        ours("autopar-greedy", "autopar stage 2, greedy, no buckets", zero=2, partition="greedy", bucket_mb=0),
+    )
+}

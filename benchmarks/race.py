@@ -1,0 +1,99 @@
+"""Race autopar against other data-parallel systems on a small Llama, on two CPU ranks of one thread.
+
+python benchmarks/race.py
+python benchmarks/race.py --only local fsdp2 autopar-2 --shape 1x128 --rounds 20
+
+The tables go to standard output and progress to standard error. The exit status is 1 if the losses disagree.
+All contenders of a shape are in memory together, about 1 GiB each. Use --only on a smaller machine.
+"""
+
+import argparse
+import json
+import os
+import platform
+import re
+import sys
+from dataclasses import asdict
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+
+from contenders import BASELINE, CONTENDERS
+from launch import MALLOC_SETTINGS, run_on_ranks
+from report import diverged, results_table, speedup_table
+from turns import WARMUP_STEPS, Measurement, merge_ranks, take_turns
+from workload import Shape
+
+RANKS = 2
+SHAPES = [Shape(1, 128), Shape(2, 256)]
+
+
+def parse_shape(text: str) -> Shape:
+    match = re.fullmatch(r"([1-9]\d*) *x *(\d+)", text)
+    if not match or int(match[2]) < 2:
+        raise argparse.ArgumentTypeError(f"{text!r} is not SEQUENCESxLENGTH with a length of 2 or more, such as 1x128")
+    return Shape(int(match[1]), int(match[2]))
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--only", nargs="+", choices=CONTENDERS, metavar="NAME", help="any of: %(choices)s")
+    parser.add_argument("--shape", nargs="+", type=parse_shape, default=SHAPES, help="per rank (default: 1x128 2x256)")
+    parser.add_argument("--rounds", type=int, help="timed steps each (default: 5, or 3 above 128 tokens)")
+    parser.add_argument("--malloc", choices=MALLOC_SETTINGS, default="tuned", help="glibc's settings (default: tuned)")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write every measurement to this file")
+    arguments = parser.parse_args()
+    if arguments.rounds is not None and arguments.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    if arguments.json and not arguments.json.parent.is_dir():
+        parser.error(f"--json: there is no folder {arguments.json.parent}")
+    return arguments
+
+
+def race(names: list[str], shape: Shape, rounds: int, malloc: str) -> dict[str, Measurement]:
+    per_rank = run_on_ranks(partial(take_turns, names, shape, rounds), ranks=RANKS, malloc=malloc)
+    return {name: merge_ranks([results[name] for results in per_rank]) for name in names}
+
+
+def describe_setup(names: list[str], malloc: str) -> str:
+    packages = dict.fromkeys(["torch", "transformers", *(CONTENDERS[name].package for name in names)])
+    return (
+        f"{RANKS} gloo ranks of one thread on {os.cpu_count()} {platform.machine()} cores, {malloc} malloc; "
+        + ", ".join(f"{package} {version(package)}" for package in packages)
+    )
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    names = [name for name in CONTENDERS if not arguments.only or name in arguments.only]
+    installed = [name for name in names if CONTENDERS[name].installed]
+    setup = describe_setup(installed, arguments.malloc)
+    print(setup, flush=True)
+
+    races, wrong = {}, []
+    for shape in arguments.shape:
+        rounds = arguments.rounds or (5 if shape.sequences * shape.length <= 128 else 3)
+        results = race(installed, shape, rounds, arguments.malloc) if installed else {}
+        wrong += [f"{name} at {shape}" for name in diverged(results)]
+        sections = [
+            f"### {shape} tokens per rank",
+            results_table(names, results),
+            f"Timed steps: {rounds}. The loss is that of step {WARMUP_STEPS + rounds}."
+            + (" Without communication the ranks train apart, so that loss is its own." * (BASELINE.name in results)),
+            speedup_table(results),
+        ]
+        print("\n" + "\n\n".join(filter(None, sections)), flush=True)
+
+        if arguments.json:
+            races[str(shape)] = {
+                name: {"median_seconds": result.median_seconds, **asdict(result)} for name, result in results.items()
+            }
+            skipped = [name for name in names if name not in installed]
+            arguments.json.write_text(json.dumps({"setup": setup, "skipped": skipped, "races": races}, indent=2) + "\n")
+
+    if wrong:
+        sys.exit(f"These did not reach the same loss as the others: {', '.join(wrong)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,84 @@
+"""One rank's part of the race: contenders take turns, so that a slow spell of the machine falls on all of them."""
+
+import gc
+import random
+import statistics
+import sys
+import time
+import warnings
+from dataclasses import dataclass
+
+import torch.distributed as dist
+from contenders import CONTENDERS, Trainer
+from peak_memory import measure_peak_bytes
+from torch import Tensor
+from workload import Shape, build_batch, build_llama
+
+WARMUP_STEPS = 2
+
+
+@dataclass(frozen=True)
+class Measurement:
+    step_seconds: list[float]
+    peak_bytes: int
+    loss: float
+    collectives: int | None
+
+    @property
+    def median_seconds(self) -> float:
+        return statistics.median(self.step_seconds)
+
+
+def take_turns(names: list[str], shape: Shape, rounds: int) -> dict[str, Measurement]:
+    # DeepSpeed calls deprecated collectives, and torch would warn again in the middle of every step.
+    warnings.filterwarnings("ignore", category=FutureWarning, module=r"torch\.distributed")
+    batch = build_batch(shape, dist.get_rank())
+    trainers, peak_bytes = {}, {}
+    for name in names:
+        announce(f"{shape}: warming up {name}")
+        trainers[name], peak_bytes[name] = warm_up(name, batch)
+
+    # Otherwise one contender's turn would pay for a garbage collection over everybody's objects.
+    gc.freeze()
+    seconds: dict[str, list[float]] = {name: [] for name in names}
+    losses = {}
+    for number in range(rounds):
+        announce(f"{shape}: round {number + 1} of {rounds}")
+        # A new order each round, the same on all ranks, so that nobody always inherits the same heap and caches.
+        for name in random.Random(number).sample(names, len(names)):
+            dist.barrier()
+            start = time.perf_counter()
+            losses[name] = trainers[name].step(batch)
+            dist.barrier()
+            seconds[name].append(time.perf_counter() - start)
+
+    return {
+        name: Measurement(seconds[name], peak_bytes[name], losses[name], trainers[name].collectives_per_step())
+        for name in names
+    }
+
+
+def warm_up(name: str, batch: Tensor) -> tuple[Trainer, int]:
+    """Take two untimed steps. The first compiles and creates optimizer state, and the second gives the peak memory."""
+
+    def build() -> Trainer:
+        trainer = CONTENDERS[name].prepare(build_llama())
+        trainer.step(batch)
+        return trainer
+
+    return measure_peak_bytes(build, lambda trainer: trainer.step(batch))
+
+
+def merge_ranks(measurements: list[Measurement]) -> Measurement:
+    """Take the slowest rank of each round, the fullest rank, and the mean loss."""
+    return Measurement(
+        step_seconds=[max(times) for times in zip(*(each.step_seconds for each in measurements), strict=True)],
+        peak_bytes=max(each.peak_bytes for each in measurements),
+        loss=statistics.fmean(each.loss for each in measurements),
+        collectives=measurements[0].collectives,
+    )
+
+
+def announce(message: str) -> None:
+    if dist.get_rank() == 0:
+        print(message, file=sys.stderr, flush=True)
