@@ -1,0 +1,9 @@
+"""A static-graph auto-parallel compiler for PyTorch training. What is not listed here is private."""
+
+from autopar.compiler import compile
+from autopar.cost_models.hardware import Cluster
+from autopar.errors import AutoparError
+from autopar.parallel_module import ParallelModule, full_state_dict
+from autopar.strategy import Strategy
+
+__all__ = ["AutoparError", "Cluster", "ParallelModule", "Strategy", "compile", "full_state_dict"]

@@ -1,0 +1,1 @@
+"""From an unmodified `nn.Module` and one call's arguments to a program."""

@@ -1,0 +1,1 @@
+"""The program that capture builds, the passes rewrite and the runtime emits."""

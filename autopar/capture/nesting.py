@@ -1,0 +1,106 @@
+"""Take the tensors out of nested arguments and results, and put others in their place."""
+
+import enum
+import types
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import torch
+
+from autopar.errors import CaptureError
+from autopar.torch_private import pytree
+
+SCALARS = (type(None), bool, int, float, complex, str, bytes, range, enum.Enum, torch.dtype, torch.device)
+_OPAQUE = (type, types.FunctionType, types.BuiltinFunctionType, types.MethodType, torch.nn.Module, torch.Generator)
+_LEAVES = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+@dataclass(frozen=True)
+class Leaf:
+    index: int
+
+
+@dataclass(frozen=True)
+class Constant:
+    kind: type
+    """Keeps 1, 1.0 and True apart."""
+    value: Any
+
+
+@dataclass(frozen=True)
+class Container:
+    tree: Any
+    """A pytree spec, or None for an object that is rebuilt the way `copy` and `pickle` would."""
+    children: tuple["Nesting", ...]
+
+
+Nesting: TypeAlias = Leaf | Constant | Container
+
+
+class Leaves:
+    """The distinct tensors of a call, in the order met. One that is met twice stays one tensor in the trace."""
+
+    def __init__(self) -> None:
+        self.values: list[Any] = []
+        self._indices: dict[int, int] = {}
+
+    def add(self, value: Any) -> int:
+        index = self._indices.setdefault(id(value), len(self.values))
+        if index == len(self.values):
+            self.values.append(value)
+        return index
+
+
+def is_attention_cache(value: Any) -> bool:
+    return any(cls.__name__ == "Cache" and cls.__module__.startswith("transformers") for cls in type(value).__mro__)
+
+
+def flatten(value: Any, leaves: Leaves, special: Callable[[Any], Nesting | None]) -> Nesting:
+    """The structure of `value`, its tensors added to `leaves`. `special` may take over any object on the way."""
+    if isinstance(value, _LEAVES):
+        return Leaf(leaves.add(value))
+    if isinstance(value, SCALARS + _OPAQUE):
+        return Constant(type(value), value)
+    if (nesting := special(value)) is not None:
+        return nesting
+    children, tree = pytree.tree_flatten(value, is_leaf=lambda each: each is not value)
+    if tree.is_leaf():
+        try:
+            recipe = value.__reduce_ex__(4)
+        except TypeError:
+            recipe = ""
+        if isinstance(recipe, str):
+            return Constant(type(value), value)
+        build, arguments, state, items, entries = (*recipe, None, None, None)[:5]
+        children, tree = [build, arguments, state, list(items or ()), list(entries or ())], None  # type: ignore[assignment]
+    try:
+        return Container(tree, tuple(flatten(child, leaves, special) for child in children))
+    except RecursionError:
+        raise CaptureError(
+            f"A {type(value).__name__} among the model's arguments or results refers to itself. "
+            "Pass tensors in tuples, lists, dicts or dataclasses."
+        ) from None
+
+
+def unflatten(nesting: Nesting, leaves: Sequence[Any]) -> Any:
+    if isinstance(nesting, Leaf):
+        return leaves[nesting.index]
+    if isinstance(nesting, Constant):
+        return nesting.value
+    children = [unflatten(child, leaves) for child in nesting.children]
+    if nesting.tree is not None:
+        return pytree.tree_unflatten(children, nesting.tree)
+    build, arguments, state, items, entries = children
+    value = build(*arguments)
+    if state is not None and hasattr(value, "__setstate__"):
+        value.__setstate__(state)
+    elif state is not None:
+        for attributes in state if isinstance(state, tuple) else (state,):
+            for name, attribute in (attributes or {}).items():
+                object.__setattr__(value, name, attribute)
+    for item in items:
+        value.append(item)
+    for key, entry in entries:
+        value[key] = entry
+    return value

@@ -1,0 +1,216 @@
+"""Record the ATen ops that run on fake tensors, each with the module and the line that caused it."""
+
+import operator
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+
+from autopar.capture.user_code import is_model_code
+from autopar.errors import CaptureError
+from autopar.ir.facts import Facts, Origin, TensorType
+from autopar.torch_private import (
+    FakeTensor,
+    TorchDispatchMode,
+    latest_autograd_node_number,
+    running_autograd_node_number,
+    unset_fake_temporarily,
+)
+
+aten = torch.ops.aten
+_MODULE_CALL = nn.Module._call_impl.__code__
+
+
+@dataclass(eq=False)
+class Record:
+    """One op, or a placeholder if `target` is None. Arguments are records and plain or symbolic scalars."""
+
+    target: Any
+    facts: Facts
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    draw: int | None = None
+    """Equal for two random ops that start from one generator state, as a checkpointed op and its repetition do."""
+
+
+def map_arguments(function: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        mapped = [map_arguments(function, each) for each in value]
+        return mapped if isinstance(value, list) else tuple(mapped)
+    if isinstance(value, dict):
+        return {key: map_arguments(function, each) for key, each in value.items()}
+    return function(value)
+
+
+def _type_of(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return tuple(map(_type_of, value))
+    return TensorType(tuple(value.shape), value.dtype) if isinstance(value, torch.Tensor) else value
+
+
+class Tape(TorchDispatchMode):
+    """Appends a record for every op, with the facts in `current`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.records: list[Record] = []
+        self.current = Facts()
+        self.draw: int | None = None
+        # Keeping the tensors alive keeps their ids apart, and keeps autograd from accumulating in place.
+        self._producers: dict[int, tuple[torch.Tensor, Record]] = {}
+
+    def bind(self, tensor: torch.Tensor, record: Record) -> None:
+        self._producers[id(tensor)] = (tensor, record)
+
+    def append(self, record: Record) -> Record:
+        self.records.append(record)
+        return record
+
+    def placeholder(self, fake: torch.Tensor, known: Facts) -> Record:
+        record = self.append(Record(None, replace(known, value=_type_of(fake))))
+        self.bind(fake, record)
+        return record
+
+    def producer(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        if id(value) not in self._producers:
+            raise CaptureError(
+                "The model uses a tensor left over from an earlier trace, which means that it caches tensors where "
+                "autopar cannot see them (functools.lru_cache, for instance). Keep them in a buffer or an attribute."
+            )
+        return self._producers[id(value)][1]
+
+    def sink(self, target: Any, value: Any, index: int) -> None:
+        """Record that `value` leaves the graph."""
+        producer = self.producer(value)
+        known = producer.facts if isinstance(producer, Record) else self.current
+        self.append(Record(target, Facts(None, self.current.phase, known.module, known.source), (producer, index)))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        out = func(*args, **kwargs)
+        if func.namespace not in ("prim", "profiler"):
+            self._record(func, args, kwargs, out)
+        return out
+
+    def _record(self, func: Any, args: Any, kwargs: Any, out: Any) -> None:
+        known = replace(self.current, value=_type_of(out))
+        record = self.append(Record(func, known, *map_arguments(self.producer, (args, kwargs))))
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            record.draw = self.draw
+        if isinstance(out, torch.Tensor):
+            self.bind(out, record)
+        elif isinstance(out, list | tuple):
+            for index, each in enumerate(out):
+                if isinstance(each, torch.Tensor):
+                    item = Record(operator.getitem, replace(known, value=known.value[index]), (record, index))
+                    self.bind(each, self.append(item))
+
+
+class Recorder(Tape):
+    """A tape for running the model itself: it works out the facts, and adopts real tensors that turn up."""
+
+    def __init__(self, model: nn.Module, first_constant: int) -> None:
+        super().__init__()
+        self.constants: list[torch.Tensor] = []
+        self.fakes: dict[Record, torch.Tensor] = {}
+        self._first_constant = first_constant
+        self._adopted: dict[int, torch.Tensor] = {}
+        self._paths = {id(module): path for path, module in model.named_modules()}
+        self._places: dict[int, tuple[str, str]] = {}
+
+    def placeholder(self, fake: torch.Tensor, known: Facts) -> Record:
+        record = super().placeholder(fake, known)
+        self.fakes[record] = fake
+        return record
+
+    def depend(self, gradients: Any, on: Any) -> tuple[torch.Tensor | None, ...]:
+        """Aliases of `gradients` that are present exactly when one of `on` is."""
+        feeds = frozenset().union(*(self.producer(each).facts.feeds for each in on if each is not None))
+        aliases = tuple(None if each is None else aten.alias(each) for each in gradients)
+        for alias in aliases:
+            if alias is not None:
+                self.producer(alias).facts = replace(self.producer(alias).facts, feeds=feeds)
+        return aliases
+
+    def adopt(self, value: Any) -> Any:
+        """The stand-in for a real tensor that is neither an argument nor part of the model's visible state."""
+        if not isinstance(value, torch.Tensor) or isinstance(value, FakeTensor):
+            return value
+        if value.requires_grad:
+            raise CaptureError(
+                f"The model uses a tensor that requires grad and is none of its parameters ({self.current.source}). "
+                "Register it as a parameter, or pass it as an argument."
+            )
+        if id(value) not in self._adopted:
+            fake = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)
+            self.placeholder(fake, Facts(origin=Origin("tensor", self._first_constant + len(self.constants))))
+            self.constants.append(value)
+            self._adopted[id(value)] = fake
+        return self._adopted[id(value)]
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.namespace == "prim":
+            return func(*args, **(kwargs or {}))
+        self._locate(sys._getframe(1))
+        if func.namespace == "c10d":
+            raise CaptureError(
+                f"The model calls torch.distributed itself ({self.current.source}). Compile the single-process model."
+            )
+        if func is aten.lift_fresh.default:
+            # The fake that torch returns knows its value, so the model may branch on a tensor made from literals.
+            out = func(*args)
+            self._record(aten.clone.default, (self.adopt(args[0]),), {}, out)
+            return out
+        args, kwargs = map_arguments(self.adopt, (args, kwargs or {}))
+        if self._is_layer_drop_of_zero(func, args):
+            with self:
+                return torch.tensor(False)
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            with unset_fake_temporarily():
+                self.draw = int(torch.randint(2**62, (), device="cpu"))
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
+    def _record(self, func: Any, args: Any, kwargs: Any, out: Any) -> None:
+        if self.current.phase == "backward":
+            feeds: list[frozenset[int]] = []
+            map_arguments(lambda each: feeds.append(self._feeds(each)), (args, kwargs))
+            self.current = replace(self.current, feeds=frozenset().union(*feeds))
+        super()._record(func, args, kwargs, out)
+
+    def _feeds(self, value: Any) -> frozenset[int]:
+        return self.producer(value).facts.feeds if isinstance(value, torch.Tensor) else frozenset()
+
+    def _is_layer_drop_of_zero(self, func: Any, args: Any) -> bool:
+        """`torch.rand([]) < 0.0`, which many models branch on, has one outcome."""
+        compares = func is aten.lt.Scalar and isinstance(args[1], int | float) and args[1] <= 0 and not args[0].ndim
+        return compares and self.producer(args[0]).target is aten.rand.default
+
+    def _locate(self, frame: FrameType | None) -> None:
+        if (running := running_autograd_node_number()) is not None:
+            module, source = self._places.get(running, (self.current.module, self.current.source))
+        else:
+            module, source = self._innermost(frame)
+            self._places.setdefault(latest_autograd_node_number(), (module, source))
+        self.current = Facts(None, self.current.phase, module, source)
+
+    def _innermost(self, frame: FrameType | None) -> tuple[str, str]:
+        module, source, fallback = None, "", ""
+        while frame and (module is None or not source):
+            code = frame.f_code
+            if code is _MODULE_CALL:
+                path = self._paths.get(id(frame.f_locals["self"]))
+                module = path if module is None else module
+                if path == "":
+                    break
+            elif not source and is_model_code(code.co_filename):
+                source = f"{code.co_filename}:{frame.f_lineno}"
+            elif not fallback and code.co_name == "forward":
+                fallback = f"{code.co_filename}:{frame.f_lineno}"
+            frame = frame.f_back
+        return module or "", source or fallback

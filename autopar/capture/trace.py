@@ -1,0 +1,285 @@
+"""Trace one call, forward and backward, into a program."""
+
+import traceback
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import sympy
+import torch
+from torch import nn
+
+from autopar.capture.call import Call
+from autopar.capture.functionalise import functionalise, mutates
+from autopar.capture.graph import build_graph
+from autopar.capture.nesting import Constant, Leaves, Nesting, flatten, is_attention_cache, unflatten
+from autopar.capture.python_state import PythonState
+from autopar.capture.randomness import Generators
+from autopar.capture.recorder import Recorder
+from autopar.capture.user_code import is_model_code, is_users
+from autopar.errors import AutoparError, CaptureError
+from autopar.ir import ops
+from autopar.ir.facts import Facts, Origin
+from autopar.ir.program import Parameter, Program, Symbol
+from autopar.torch_private import DATA_DEPENDENT_ERRORS, FakeTensorMode, ShapeEnv, new_size, tracing
+
+_REMEMBERED_SHAPES = 4096
+
+
+@dataclass(frozen=True)
+class Trace:
+    """A program, the calls for which it is right, and how to turn its results into the model's output."""
+
+    program: Program
+    call_key: tuple[Any, ...]
+    constants: list[torch.Tensor]
+    """Tensors that the program reads after the call's own."""
+    outcome: Nesting
+    """The output, and the new entries of each holder of Python state that forward changed."""
+    sizes: tuple[tuple[int | str, ...], ...]
+    """Per tensor and dimension, the fixed size or the name of a symbolic one."""
+    guard: Any
+    _keep_alive: Any
+    """`call_key` holds ids, which must not pass to other objects."""
+    _verdicts: dict[Any, bool] = field(default_factory=dict)
+
+    def accepts(self, shapes: tuple[torch.Size, ...]) -> bool:
+        if shapes not in self._verdicts:
+            if len(self._verdicts) >= _REMEMBERED_SHAPES:
+                self._verdicts.clear()
+            values: dict[str, int] = {}
+            self._verdicts[shapes] = all(
+                size == (values.setdefault(traced, size) if isinstance(traced, str) else traced)
+                for shape, sizes in zip(shapes, self.sizes, strict=True)
+                for size, traced in zip(shape, sizes, strict=True)
+            ) and self.guard(list(values.values()))
+        return self._verdicts[shapes]
+
+    def finish(self, state: PythonState, results: Sequence[Any]) -> Any:
+        """Do to the Python state what forward would have done, and return its output."""
+        output, changes = unflatten(self.outcome, results)
+        for position, names, changed in changes:
+            holder = state.holders[position]
+            entries = holder.read() | changed
+            holder.write({name: entries[name] for name in names})
+        return output
+
+
+def describe_parameters(model: nn.Module) -> tuple[Parameter, ...]:
+    return tuple(Parameter(name, tuple(p.shape), p.dtype, p.requires_grad) for name, p in model.named_parameters())
+
+
+def trace(model: nn.Module, call: Call, device: torch.device, varying: Collection[tuple[int, int]] = ()) -> Trace:
+    """Trace `call` without changing the model. `varying` lists more (tensor, dimension) pairs to make symbolic."""
+    generators = Generators(call.state.generators)
+    symbolic = {*varying, *_batch_and_sequence_dims(call)}
+    try:
+        try:
+            traced = _Attempt(model, call, device, symbolic).run()
+        except (AutoparError, *DATA_DEPENDENT_ERRORS):
+            raise
+        except Exception:
+            # Some ops and some Python code take plain sizes only. The price is a trace per shape.
+            symbolic = set()
+            traced = _Attempt(model, call, device, symbolic).run()
+    except AutoparError:
+        raise
+    except Exception as error:
+        raise _refusal(error) from error
+    finally:
+        drew = generators.rewind()
+    if drew:
+        with generators.locate_draws() as lines:
+            _Attempt(model, call, device, set()).run()
+        if lines:
+            raise CaptureError(
+                f"The model draws a Python or numpy random number at {lines[0]}, and a static graph would freeze that "
+                "draw. Draw with torch and select with torch.where, or draw outside and pass the result in."
+            )
+    return traced
+
+
+def _batch_and_sequence_dims(call: Call) -> Iterator[tuple[int, int]]:
+    """Ids and masks vary in every dimension; the last one of features, and all but the first of images, are fixed."""
+    for index, tensor in enumerate(call.tensors[: call.argument_count]):
+        count = (2 if tensor.ndim == 3 else min(tensor.ndim, 1)) if tensor.is_floating_point() else tensor.ndim
+        yield from ((index, dim) for dim in range(count))
+
+
+def _refusal(error: Exception) -> CaptureError:
+    frames = [each for each in traceback.extract_tb(error.__traceback__) if is_model_code(each.filename)]
+    where = f" at {frames[-1].filename}:{frames[-1].lineno} (`{frames[-1].line}`)" if frames else ""
+    if isinstance(error, DATA_DEPENDENT_ERRORS):
+        return CaptureError(
+            f"The model's control flow depends on a tensor's value{where}, and a static graph would freeze one "
+            "branch. Compute both sides and select with torch.where, or decide outside and pass the result in."
+        )
+    return CaptureError(
+        f"The model could not be traced{where}: {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}\n"
+        "Check that the uncompiled model accepts these arguments, and that it computes with torch ops only."
+    )
+
+
+class _Attempt:
+    def __init__(self, model: nn.Module, call: Call, device: torch.device, symbolic: set[tuple[int, int]]) -> None:
+        self.model, self.call, self.device, self.symbolic = model, call, device, symbolic
+        self.shape_env = ShapeEnv(duck_shape=False)
+        self.recorder = Recorder(model, first_constant=len(call.tensors))
+        self.buffers = set(map(id, model.buffers()))
+        self.fakes: dict[int, torch.Tensor] = {}
+        self.leaves: dict[Origin, torch.Tensor] = {}
+        self.names: dict[Origin, str] = {}
+        self.symbols: dict[str, tuple[torch.SymInt, int, int]] = {}
+        self.sizes: list[tuple[int | str, ...]] = []
+        self._symbol_names: dict[tuple[int, int], str] = {}
+
+    def run(self) -> Trace:
+        call, recorder = self.call, self.recorder
+        mode = FakeTensorMode(shape_env=self.shape_env, allow_non_fake_inputs=True)
+        grad = torch.set_grad_enabled
+        enabled = torch.is_grad_enabled()
+        with torch.random.fork_rng(devices=[]), torch.inference_mode(False), grad(enabled), tracing(mode):
+            self._make_fakes()
+            with call.state.substituted(lambda tensor: self.fakes[id(tensor)]), recorder:
+                outcome, results = self._forward()
+                expected = self._backward(results)
+            records, renamed = functionalise(recorder) if mutates(recorder.records) else (recorder.records, {})
+        torch.clear_autocast_cache()
+        renames = {old: new.node.expr for old, new in renamed.items() if hasattr(new, "node")}
+        symbols = []
+        for name, (size, tensor, dim) in self.symbols.items():
+            if (expression := size.node.expr).is_Symbol and expression not in renames:
+                renames[expression] = sympy.Symbol(name, integer=True, positive=True)
+                symbols.append(Symbol(renames[expression], tensor, dim, call.tensors[tensor].shape[dim]))
+        graph = build_graph(records, self.names, lambda each: self.shape_env.replace(each).xreplace(renames))
+        program = Program(graph, describe_parameters(self.model), tuple(symbols), expected)
+        code = self.shape_env.produce_guards_expression(
+            [each[0] for each in self.symbols.values()], ignore_static=False
+        )
+        guard = partial(ShapeEnv().evaluate_guards_expression, code or "True")
+        return Trace(program, call.key, recorder.constants, outcome, tuple(self.sizes), guard, call.state.objects)
+
+    def _make_fakes(self) -> None:
+        labels = {id(tensor): name for name, tensor in (*self.model.named_parameters(), *self.model.named_buffers())}
+        _, kwargs = unflatten(self.call.arguments, self.call.tensors)
+        labels |= {id(value): name for name, value in kwargs.items()}
+        for index, parameter in enumerate(self.call.parameters):
+            self._make_fake(parameter, parameter.shape, Origin("parameter", index), labels[id(parameter)], "replicated")
+        for index, tensor in enumerate(self.call.tensors):
+            self.sizes.append(tuple(self._size(index, dim, size) for dim, size in enumerate(tensor.shape)))
+            shape = [self.symbols[each][0] if isinstance(each, str) else each for each in self.sizes[-1]]
+            name, layout = ("input", "split") if index < self.call.argument_count else ("attribute", "replicated")
+            self._make_fake(tensor, shape, Origin("tensor", index), labels.get(id(tensor), name), layout)
+
+    def _size(self, tensor: int, dim: int, size: int) -> int | str:
+        """Equal sizes in the same dimension of two tensors are taken to be one size, until a call shows otherwise."""
+        if size < 2 or (tensor, dim) not in self.symbolic:
+            return size
+        if (dim, size) not in self._symbol_names:
+            stem = ("batch", "seq", "size")[min(dim, 2)]
+            taken = sum(name.startswith(stem) for name in self.symbols)
+            name = self._symbol_names[dim, size] = f"{stem}{taken + 1}" if taken else stem
+            self.symbols[name] = (new_size(self.shape_env, name, size), tensor, dim)
+        return self._symbol_names[dim, size]
+
+    def _make_fake(self, real: torch.Tensor, shape: Sequence[Any], origin: Origin, name: str, layout: Any) -> None:
+        is_models = origin.kind == "parameter" or real.is_meta or id(real) in self.buffers
+        fake = torch.empty(shape, dtype=real.dtype, device=self.device if is_models else real.device)
+        fake.requires_grad_(real.requires_grad)
+        if isinstance(real, nn.Parameter):
+            fake = nn.Parameter(fake, real.requires_grad)
+        module = name.rpartition(".")[0]
+        self.recorder.placeholder(fake, Facts(module=module, dp=layout, origin=origin))
+        self.names[origin] = name.replace(".", "_")
+        self.leaves[origin] = fake
+        if real.requires_grad and not real.is_leaf:
+            with self.recorder:
+                fake = fake.clone()  # The model may work in place on it, which autograd forbids on a leaf.
+        self.fakes[id(real)] = fake
+
+    def _forward(self) -> tuple[Nesting, list[Any]]:
+        state = self.call.state
+        args, kwargs = unflatten(self.call.arguments, [self.fakes[id(tensor)] for tensor in self.call.tensors])
+        before, seed = state.read(), torch.initial_seed()
+        output = self.model(*args, **kwargs)
+        if torch.initial_seed() != seed:
+            raise CaptureError("The model seeds torch in its forward. Call torch.manual_seed before the model instead.")
+        changes = [
+            (position, list(now), {name: now[name] for name in now if now[name] is not before[position].get(name, now)})
+            for position, now in state.changes_since(before).items()
+        ]
+        results = Leaves()
+        outcome = flatten((output, changes), results, self._special_result)
+        for index, value in enumerate(results.values):
+            self.recorder.sink(ops.result, value, index)
+        return outcome, results.values
+
+    def _special_result(self, value: Any) -> Nesting | None:
+        if is_attention_cache(value):
+            return Constant(type(None), None)
+        shared = id(value) in self.call.state.objects and not isinstance(value, list | dict)
+        return Constant(type(value), value) if shared and not is_users(type(value)) else None
+
+    def _backward(self, results: list[Any]) -> frozenset[int]:
+        """Trace the gradients, and return the results that the loss presumably uses: the scalars, or else the first."""
+        recorder, state = self.recorder, self.call.state
+        roots = {i: each for i, each in enumerate(results) if isinstance(each, torch.Tensor) and each.requires_grad}
+        leaves = {origin: fake for origin, fake in self.leaves.items() if fake.requires_grad}
+        if not roots or not leaves or not torch.is_grad_enabled():
+            return frozenset()
+        recorder.current = Facts(phase="backward")
+        tangents = []
+        for index, root in roots.items():
+            tangents.append(torch.empty(root.shape, dtype=root.dtype, device=root.device))
+            origin = Origin("tangent", index)
+            self.names[origin] = f"tangent_{index}"
+            recorder.placeholder(
+                tangents[-1], Facts(phase="backward", dp="split", origin=origin, feeds=frozenset({index}))
+            )
+        custom = [
+            node
+            for node in _autograd_nodes(roots.values())
+            if isinstance(node, torch.autograd.function.BackwardCFunction)
+        ]
+        for node in custom:
+            # A hand-written backward need not be linear, so whether it runs cannot be read from its data flow.
+            node.register_prehook(lambda outputs: recorder.depend(outputs, on=outputs))
+            node.register_hook(lambda inputs, outputs: recorder.depend(inputs, on=outputs))
+        before = state.read()
+        with torch.autocast(self.device.type, enabled=False):
+            if any(node.name() == "CheckpointFunctionBackward" for node in custom):
+                torch.autograd.backward(list(roots.values()), tangents)  # Reentrant checkpoints allow nothing else.
+                gradients: Sequence[Any] = [leaf.grad for leaf in leaves.values()]
+            else:
+                gradients = torch.autograd.grad(
+                    list(roots.values()), list(leaves.values()), tangents, allow_unused=True
+                )
+        if changed := state.changes_since(before):
+            raise CaptureError(
+                f"A hook or a custom backward stores something in Python during backward ({_name(changed)}), which a "
+                "static graph would do only once. Return the tensor from the model and call retain_grad() on it."
+            )
+        for origin, gradient in zip(leaves, gradients, strict=True):
+            if gradient is not None and gradient.layout is not torch.strided:
+                raise CaptureError(f"{self.names[origin]} has a sparse gradient. Build it with sparse=False.")
+            if gradient is not None:
+                recorder.sink(
+                    ops.gradient if origin.kind == "parameter" else ops.input_gradient, gradient, origin.index
+                )
+        return frozenset([index for index, root in roots.items() if not root.ndim] or list(roots)[:1])
+
+
+def _name(changes: dict[int, dict[Any, Any]]) -> str:
+    keys = [repr(key) for entries in changes.values() for key in entries if isinstance(key, str)]
+    return f"near {', '.join(keys[-3:])}" if keys else "in a list"
+
+
+def _autograd_nodes(roots: Collection[torch.Tensor]) -> set[Any]:
+    seen: set[Any] = set()
+    pending: list[Any] = [root.grad_fn for root in roots]
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending.extend(following for following, _ in node.next_functions)
+    return seen

@@ -1,0 +1,193 @@
+"""`autopar.compile`: check everything on every rank, agree, and only then take over the model's tensors."""
+
+import itertools
+import os
+import warnings
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from autopar.capture.call import describe_call, split_example
+from autopar.capture.python_state import PythonState
+from autopar.capture.trace import Trace, describe_parameters, trace
+from autopar.cost_models.hardware import Cluster, this_host
+from autopar.engine import Engine, refuse_parameter_hooks, refuse_weight_updates
+from autopar.errors import AutoparError, OutOfStepError, StrategyError
+from autopar.parallel_module import ParallelModule
+from autopar.passes.sharding_partition import UNBALANCED
+from autopar.planner.resolve import Resolution, resolve, with_degrees
+from autopar.planner.skeleton import skeleton
+from autopar.runtime.executable import Session
+from autopar.runtime.gradients import Gradients
+from autopar.runtime.optimizer_hooks import is_compiled, watch_optimizers
+from autopar.runtime.weights import Weights
+from autopar.runtime.world import World, join, local_ranks
+from autopar.strategy import Strategy, as_strategy
+from autopar.torch_private import pytree
+
+_SERIALS = itertools.count(1)
+
+
+def compile(
+    model: nn.Module,
+    strategy: Strategy | dict[str, Any] | str = "auto",
+    *,
+    example_inputs: Any = None,
+    cluster: Cluster | str | None = None,
+    mesh: DeviceMesh | None = None,
+    dump_dir: str | os.PathLike[str] | None = None,
+    timeout: float = 600,
+) -> ParallelModule:
+    """Compile `model` for training on all ranks. Every rank calls this, and makes its optimizer afterwards.
+
+    `example_inputs` is a tensor, a tuple of arguments or a dict of keywords; without it the trace waits for the first
+    call. `cluster` is the hardware that decisions are priced on, by default this job's. `mesh` picks the ranks, by
+    default all. `timeout` is how many seconds a rank waits for the others. If this raises, the model is untouched.
+    """
+    if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 0 < timeout < 1e9:
+        raise AutoparError(f"timeout={timeout!r} is not valid. Give a number of seconds above zero.")
+    first = next(model.parameters(), None) if isinstance(model, nn.Module) else None
+    world = World(join(None if first is None else first.device, timeout), timeout, _members(mesh))
+
+    def describe() -> dict[str, Any]:
+        _check_model(model)
+        return _description(model, with_degrees(as_strategy(strategy), world.size))
+
+    _require_same(world.together("checking its model and strategy", describe))
+    example: Trace | None = None
+
+    def decide() -> tuple[int, Resolution] | None:
+        nonlocal example
+        wanted = with_degrees(as_strategy(strategy), world.size)
+        if dump_dir is not None and world.rank == 0:
+            _make_folder(Path(dump_dir))
+        example = _trace_example(model, example_inputs, wanted, world)
+        hardware = (
+            this_host(world.device, world.size, local_ranks(world.size)) if cluster is None else Cluster.load(cluster)
+        )
+        if world.rank:
+            return None
+        program = example.program if example else skeleton(describe_parameters(model))
+        return next(_SERIALS), resolve(wanted, program, hardware, traced=example is not None)
+
+    decided = world.together("compiling", decide, example_inputs is None)[0]
+    assert decided
+    world.salt, resolution = decided
+    world.arrange(resolution.mesh)
+    engine = Engine(
+        model, resolution, _take_over(model, resolution, world), None if dump_dir is None else Path(dump_dir)
+    )
+    if example:
+        with torch.enable_grad():
+            engine.add(engine.describe(*_example_call(example_inputs, world)), example)
+    return ParallelModule(engine, mesh or _device_mesh(world))
+
+
+def _members(mesh: DeviceMesh | None) -> list[int] | None:
+    if mesh is None:
+        return None
+    members = mesh.mesh.flatten().tolist() if isinstance(mesh, DeviceMesh) else []
+    if not members or mesh.ndim != 1 or members != sorted(members) or dist.get_rank() not in members:
+        raise StrategyError("mesh must be a one-dimensional DeviceMesh that holds this rank, in ascending order.")
+    return members
+
+
+def _device_mesh(world: World) -> DeviceMesh | None:
+    if not dist.is_initialized():
+        return None
+    group = world.group("dp") if world.size > 1 else dist.group.WORLD
+    return DeviceMesh.from_group(group, world.device.type, mesh_dim_names=("dp",))  # type: ignore[arg-type]
+
+
+def _check_model(model: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise AutoparError(f"compile takes an nn.Module, not a {type(model).__name__}.")
+    if isinstance(model, ParallelModule) or any(map(is_compiled, model.parameters())):
+        raise AutoparError(
+            "This model, or one that shares its parameters, is already compiled. Compile it once, as a whole."
+        )
+    addresses: dict[int, str] = {}
+    for name, parameter in model.named_parameters():
+        if type(parameter.data) is not torch.Tensor or nn.parameter.is_lazy(parameter):
+            raise AutoparError(
+                f"{name} is a {type(parameter).__name__}. Compile a plain, initialised single-process model."
+            )
+        if parameter.device.type not in ("cpu", "cuda"):
+            raise AutoparError(
+                f"{name} is on the {parameter.device.type} device. Build the model on the CPU or a CUDA GPU."
+            )
+        if parameter.numel() and (twin := addresses.setdefault(parameter.data_ptr(), name)) != name:
+            raise AutoparError(
+                f"{name} and {twin} are two parameters over one storage. Tie them by assigning one to the other."
+            )
+    refuse_parameter_hooks(model)
+
+
+def _description(model: nn.Module, strategy: Strategy) -> dict[str, Any]:
+    described = {f"the strategy's {each.name}": repr(getattr(strategy, each.name)) for each in fields(strategy)}
+    for position, each in enumerate(describe_parameters(model)):
+        described[f"parameter {each.name}"] = (
+            f"{list(each.shape)} {each.dtype} requires_grad={each.trainable} (number {position})"
+        )
+    described |= {f"buffer {name}": f"{list(each.shape)} {each.dtype}" for name, each in model.named_buffers()}
+    return described | {f"module {name or '(the model)'}": type(each).__name__ for name, each in model.named_modules()}
+
+
+def _require_same(descriptions: list[dict[str, Any]]) -> None:
+    first = descriptions[0]
+    for rank, other in enumerate(descriptions):
+        for subject in first | other:
+            if first.get(subject) != other.get(subject):
+                raise OutOfStepError(
+                    f"The ranks disagree about {subject}: {first.get(subject, 'absent')} on rank 0 but "
+                    f"{other.get(subject, 'absent')} on rank {rank}. Give every rank the same model and strategy."
+                )
+
+
+def _make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise AutoparError(
+            f"dump_dir={str(folder)!r} cannot be made ({error.strerror}). Give a writable folder."
+        ) from error
+
+
+def _example_call(example_inputs: Any, world: World) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    return pytree.tree_map_only(torch.Tensor, lambda each: each.to(world.device), split_example(example_inputs))
+
+
+def _trace_example(model: nn.Module, example_inputs: Any, strategy: Strategy, world: World) -> Trace | None:
+    if example_inputs is None:
+        if strategy.partition == "use":
+            raise StrategyError("partition='use' orders parameters by the graph. Pass example_inputs to compile.")
+        return None
+    with torch.enable_grad():
+        call = describe_call(PythonState(model), list(model.parameters()), *_example_call(example_inputs, world))
+        traced = trace(model, call, world.device)
+    refuse_weight_updates(traced.program, world.size)
+    return traced
+
+
+def _take_over(model: nn.Module, resolution: Resolution, world: World) -> Session:
+    partition = resolution.settled.partition
+    assert partition
+    if partition.imbalance > UNBALANCED and world.rank == 0:
+        warnings.warn(
+            f"Whole tensors balance badly here: the heaviest rank holds {partition.imbalance:.2f} times the mean. "
+            'With an elementwise optimizer such as AdamW, use partition="even".',
+            stacklevel=3,
+        )
+    weights = Weights(model, describe_parameters(model), partition, world)
+    with torch.no_grad():
+        for buffer in model.buffers():
+            buffer.data = buffer.to(world.device)
+            world.broadcast(buffer)
+    session = Session(Gradients(weights))
+    watch_optimizers(session)
+    return session

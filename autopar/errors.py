@@ -1,0 +1,21 @@
+"""What autopar raises. Only `AutoparError` is public; the subclasses name the kind of refusal in tracebacks."""
+
+
+class AutoparError(RuntimeError):
+    """The base of every refusal. The message gives the cause and the way out."""
+
+
+class StrategyError(AutoparError):
+    """The strategy or the cluster is malformed, or does not suit the model or the world."""
+
+
+class CaptureError(AutoparError):
+    """The model does something that a static graph cannot reproduce."""
+
+
+class OutOfStepError(AutoparError):
+    """The ranks are not doing the same thing, or one of them is gone."""
+
+
+class VerifierError(AutoparError):
+    """A pass left an ill-formed program."""

@@ -1,0 +1,54 @@
+"""What each start node asks of the network, in terms that the verifier and the cost model share."""
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from torch import fx
+
+from autopar.ir import ops
+from autopar.ir.facts import Size
+from autopar.ir.mesh import Axis, Mesh
+from autopar.ir.program import Program
+from autopar.ir.sharding import Bucket
+
+Kind: TypeAlias = Literal["all_reduce", "reduce_scatter", "all_gather", "reduce", "broadcast"]
+
+
+@dataclass(frozen=True)
+class Collective:
+    kind: Kind
+    axis: Axis
+    nbytes: Size
+    """Of the whole buffer: the input of a reduce-scatter, the output of an all-gather."""
+    root: int | None = None
+
+
+def gather_of(bucket: Bucket) -> Collective:
+    return Collective("all_gather" if bucket.owner is None else "broadcast", "shard", bucket.nbytes, bucket.owner)
+
+
+def reduction_of(bucket: Bucket) -> Collective:
+    return Collective("reduce_scatter" if bucket.owner is None else "reduce", "shard", bucket.nbytes, bucket.owner)
+
+
+def replica_sum_of(bucket: Bucket, mesh: Mesh, rank: int) -> Collective:
+    share = bucket.share(mesh.index("shard", rank), mesh.shard)
+    return Collective("all_reduce", "replica", len(share) * bucket.dtype.itemsize)
+
+
+def collective(program: Program, start: fx.Node, rank: int) -> Collective:
+    """What `rank` contributes to a start node. One of no bytes is skipped by its whole group."""
+    assert program.schedule
+    if start.target is ops.start_gather:
+        return gather_of(program.schedule.weights[ops.literal(start)])
+    bucket = program.schedule.gradients[ops.literal(start)]
+    return reduction_of(bucket) if start.target is ops.start_reduce else replica_sum_of(bucket, program.mesh, rank)
+
+
+def pairs_up(call: Collective, mesh: Mesh, backend: str) -> bool:
+    """Whether the collective is lowered to paired sends and receives.
+
+    Gloo's reduce-scatter is an all-reduce underneath, twice the bytes, and its all-gather and reduce are slow. In a
+    large group, though, a root that talks to every peer is slower still and needs a buffer for each.
+    """
+    return backend == "gloo" and call.kind != "all_reduce" and (call.root is None or mesh.size(call.axis) <= 4)

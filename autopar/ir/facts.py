@@ -1,0 +1,67 @@
+"""The typed facts that every node of a program carries."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+import sympy
+import torch
+from torch import fx
+
+Size: TypeAlias = int | sympy.Expr
+Phase: TypeAlias = Literal["forward", "backward", "update"]
+PHASES: tuple[Phase, ...] = ("forward", "backward", "update")
+Layout: TypeAlias = Literal["replicated", "split", "partial"]
+
+
+@dataclass(frozen=True)
+class TensorType:
+    """The shape and dtype of one rank's tensor."""
+
+    shape: tuple[Size, ...]
+    dtype: torch.dtype
+
+    @property
+    def numel(self) -> Size:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> Size:
+        return self.numel * self.dtype.itemsize
+
+    def __str__(self) -> str:
+        return f"{str(self.dtype).removeprefix('torch.')}[{', '.join(map(str, self.shape))}]"
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a placeholder's value comes from. A `tensor` is an input, a buffer or any other tensor that is read."""
+
+    kind: Literal["parameter", "tensor", "tangent"]
+    index: int
+
+
+@dataclass(frozen=True)
+class Facts:
+    value: Any = None
+    """A `TensorType`, a scalar, a tuple of those, or None for a node that only has an effect."""
+    phase: Phase = "forward"
+    module: str = ""
+    """Path of the innermost module that ran the op, or whose op it differentiates."""
+    source: str = ""
+    """`file:line` in the model's code."""
+    dp: Layout = "replicated"
+    origin: Origin | None = None
+    feeds: frozenset[int] = frozenset()
+    """The results whose tangents the value depends on. Without any of them it is absent, which stands for zero."""
+
+
+def facts(node: fx.Node) -> Facts:
+    return node.meta["facts"]
+
+
+def tensor_types(value: Any) -> list[TensorType]:
+    """The tensors in a `Facts.value`."""
+    if isinstance(value, tuple):
+        return [entry for entry in value if isinstance(entry, TensorType)]
+    return [value] if isinstance(value, TensorType) else []

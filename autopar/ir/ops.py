@@ -1,0 +1,112 @@
+"""The ops that a program has besides ATen's. They are abstract: the runtime lowers each when it emits a graph."""
+
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+
+from autopar.ir.facts import TensorType, facts
+
+
+def _op(name: str, doc: str) -> Callable[..., Any]:
+    def abstract(*args: Any) -> Any:
+        raise NotImplementedError(f"{name} only runs in an emitted graph")
+
+    abstract.__name__ = abstract.__qualname__ = name
+    abstract.__doc__ = doc
+    return abstract
+
+
+result = _op("result", "(value, index): hand a value to the caller.")
+write_back = _op("write_back", "(tensor, value): the model's in-place update of a buffer or an input.")
+input_gradient = _op("input_gradient", "(value, tensor index): the gradient of a tensor that is not a parameter.")
+gradient = _op("gradient", "(value, parameter): this rank's gradient, before it is given a bucket.")
+
+stored_weights = _op("stored_weights", "(bucket): what this rank stores of a weight bucket, flat.")
+weight = _op("weight", "(flat, bucket, parameter): a parameter as a view of its gathered bucket.")
+keep_weights = _op("keep_weights", "(flat, bucket): make exchanged weights the parameters' values.")
+open_bucket = _op("open_bucket", "(bucket): a flat gradient buffer that holds what has accumulated so far.")
+write_gradient = _op("write_gradient", "(flat, value, parameter): add this rank's share of the mean to its slot.")
+keep_gradients = _op("keep_gradients", "(share, bucket): make reduced gradients the parameters' `.grad`.")
+defer_gradients = _op("defer_gradients", "(flat, bucket): keep unreduced gradients for a later backward.")
+
+start_gather = _op("start_gather", "(stored, bucket): start sending a weight bucket from its owners to all.")
+start_reduce = _op("start_reduce", "(flat, bucket): start summing a gradient bucket onto its owners.")
+start_replica_sum = _op("start_replica_sum", "(share, bucket): start summing owned gradients over the replicas.")
+wait = _op("wait", "(start): the collective's result. It is the start's argument unless the start has a value.")
+
+STARTS = frozenset({start_gather, start_reduce, start_replica_sum})
+EFFECTS = STARTS | {result, write_back, input_gradient, gradient, keep_weights, write_gradient, keep_gradients}
+EFFECTS |= {defer_gradients, wait}
+_DATA_DEPENDENT = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+_ASSERTIONS = {torch.ops.aten._assert_async, torch.ops.aten._linalg_check_errors}
+
+
+def is_random(node: fx.Node) -> bool:
+    """Whether the node draws from a generator."""
+    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+        return False
+    return argument(node, "dropout_p", 1.0) != 0 and argument(node, "train", True) is not False
+
+
+def has_effect(node: fx.Node) -> bool:
+    """Whether the node must run although nothing reads it."""
+    if node.target in EFFECTS or getattr(node.target, "overloadpacket", None) in _ASSERTIONS:
+        return True
+    return is_random(node) or bool(defined_sizes(node))
+
+
+def defined_sizes(node: fx.Node) -> list[tuple[sympy.Symbol, tuple[int, ...]]]:
+    """The data-dependent symbols that running the node reveals, each with its place: output (if several), dimension."""
+    if _DATA_DEPENDENT.isdisjoint(getattr(node.target, "tags", ())):
+        return []
+
+    def walk(value: Any, path: tuple[int, ...]) -> Iterator[tuple[sympy.Symbol, tuple[int, ...]]]:
+        if isinstance(value, tuple | TensorType):
+            for index, each in enumerate(getattr(value, "shape", value)):
+                yield from walk(each, (*path, index))
+        elif isinstance(value, sympy.Basic):
+            yield from ((each, path) for each in value.free_symbols if each.name.startswith(("u", "zuf")))
+
+    return list(walk(facts(node).value, ()))
+
+
+def is_view(node: fx.Node) -> bool:
+    """Whether the node's value lives in the storage of its first argument."""
+    if node.target in (operator.getitem, weight, torch.ops.aten._unsafe_view.default):
+        return True
+    return getattr(node.target, "is_view", False)
+
+
+def operand(node: fx.Node, position: int = 0) -> fx.Node:
+    """An argument that is known to be a node."""
+    value = node.args[position]
+    assert isinstance(value, fx.Node)
+    return value
+
+
+def literal(node: fx.Node, position: int = -1) -> Any:
+    """An argument that is known not to be a node: by default the last, which names a bucket or an index."""
+    return node.args[position]
+
+
+def view_base(node: fx.Node) -> fx.Node:
+    while is_view(node):
+        node = operand(node)
+    return node
+
+
+def argument(node: fx.Node, name: str, absent: Any = None) -> Any:
+    """An ATen node's argument by its name in the schema, or `absent` if the op has none of that name."""
+    for position, declared in enumerate(node.target._schema.arguments):  # type: ignore[union-attr]
+        if declared.name == name:
+            return node.args[position] if position < len(node.args) else node.kwargs.get(name, declared.default_value)
+    return absent
+
+
+def name_of(node: fx.Node) -> str:
+    """The op without its namespace and overload: `mm`, `start_reduce`."""
+    return "placeholder" if node.op == "placeholder" else node.target.__name__.partition(".")[0]  # type: ignore[union-attr]

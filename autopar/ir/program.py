@@ -1,0 +1,132 @@
+"""One training step as one functional FX graph, and the way to rewrite it."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+
+from autopar.ir import ops
+from autopar.ir.facts import Facts, Phase, facts
+from autopar.ir.mesh import Mesh
+from autopar.ir.sharding import Partition, Schedule
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """A distinct parameter of the model, under the first of its names."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    trainable: bool
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Symbol:
+    """A symbolic size: a dimension of one of the program's tensors, and its value in the traced call."""
+
+    symbol: sympy.Symbol
+    tensor: int
+    dim: int
+    hint: int
+
+
+@dataclass(frozen=True)
+class Program:
+    """Forward, backward and the weight exchange, in the order in which they run.
+
+    Sizes in node arguments are sympy expressions, so no node computes one. The graph has no output node: whatever
+    leaves it does so through an op with an effect (`ops.result`, `ops.gradient`), which a pass can move or drop.
+    """
+
+    graph: fx.Graph
+    parameters: tuple[Parameter, ...]
+    """In construction order."""
+    symbols: tuple[Symbol, ...] = ()
+    expected_results: frozenset[int] = frozenset()
+    """The results that the loss is presumed to use. Predictions rest on it; correctness does not."""
+    mesh: Mesh = field(default_factory=Mesh)
+    rank: int = 0
+    partition: Partition | None = None
+    schedule: Schedule | None = None
+
+    @property
+    def nodes(self) -> Iterator[fx.Node]:
+        return iter(self.graph.nodes)
+
+    @property
+    def hints(self) -> dict[sympy.Symbol, int]:
+        return {symbol.symbol: symbol.hint for symbol in self.symbols}
+
+    @property
+    def trains(self) -> bool:
+        return bool(self.placeholders("tangent"))
+
+    def phase(self, phase: Phase) -> list[fx.Node]:
+        return [node for node in self.nodes if facts(node).phase == phase]
+
+    def placeholders(self, kind: str) -> dict[int, fx.Node]:
+        origins = ((facts(node).origin, node) for node in self.graph.find_nodes(op="placeholder"))
+        return {origin.index: node for origin, node in origins if origin and origin.kind == kind}
+
+    def calls(self, target: Callable[..., Any]) -> list[fx.Node]:
+        return self.graph.find_nodes(op="call_function", target=target)
+
+
+class Builder:
+    """Writes a graph from top to bottom, usually by copying another one with changes."""
+
+    def __init__(self) -> None:
+        self.graph = fx.Graph()
+        self.copies: dict[fx.Node, fx.Node] = {}
+
+    def placeholder(self, name: str, known: Facts) -> fx.Node:
+        node = self.graph.create_node("placeholder", "_", name=name)
+        node.target = node.name
+        node.meta["facts"] = known
+        return node
+
+    def call(
+        self,
+        target: Callable[..., Any],
+        args: tuple[Any, ...],
+        known: Facts,
+        kwargs: Mapping[str, Any] | None = None,
+        name: str | None = None,
+    ) -> fx.Node:
+        name = name or target.__name__.partition(".")[0]
+        node = self.graph.create_node("call_function", target, args, dict(kwargs or {}), name=name)
+        node.meta["facts"] = known
+        return node
+
+    def clone(self, node: fx.Node, lookup: Callable[[fx.Node], Any] | None = None, **changes: Any) -> fx.Node:
+        """Append a node like `node`, with its arguments mapped by `lookup` and its facts changed by `changes`."""
+        known = replace(facts(node), **changes) if changes else facts(node)
+        if node.op == "placeholder":
+            return self.placeholder(node.name, known)
+        args, kwargs = fx.map_arg((node.args, node.kwargs), lookup or self.copies.__getitem__)
+        return self.call(node.target, args, known, kwargs, node.name)  # type: ignore[arg-type]
+
+    def copy(self, node: fx.Node, lookup: Callable[[fx.Node], Any] | None = None, **changes: Any) -> fx.Node:
+        """Clone `node` and let later copies read the clone."""
+        self.copies[node] = self.clone(node, lookup, **changes)
+        return self.copies[node]
+
+    def finish(self) -> fx.Graph:
+        """The graph without the nodes that nothing needs."""
+        for node in reversed(self.graph.nodes):
+            if not node.users and node.op != "placeholder" and not ops.has_effect(node):
+                self.graph.erase_node(node)
+        return self.graph

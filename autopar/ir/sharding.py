@@ -1,0 +1,105 @@
+"""Who owns each parameter, how parameters are packed, and the order in which the packs travel."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import torch
+
+# Vectorised CUDA kernels and NCCL both slow down on addresses that are not multiples of this.
+ALIGNMENT_BYTES = 16
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A parameter's place in a flat buffer, in elements."""
+
+    parameter: int
+    start: int
+    numel: int
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.numel
+
+
+@dataclass(frozen=True)
+class Bucket:
+    """Parameters of one dtype that lie side by side in a flat buffer."""
+
+    slots: tuple[Slot, ...]
+    numel: int
+    dtype: torch.dtype
+    owner: int | None
+    """The index in the shard group that owns all of it, or None where each rank owns an equal share."""
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize
+
+    @property
+    def parameters(self) -> list[int]:
+        return [slot.parameter for slot in self.slots]
+
+    def share(self, index: int, shard_size: int) -> range:
+        """The elements of the buffer that rank `index` of the shard group owns."""
+        if self.owner is not None:
+            return range(self.numel if index == self.owner else 0)
+        numel = self.numel // shard_size
+        return range(index * numel, (index + 1) * numel)
+
+    def owned(self, slot: Slot, index: int, shard_size: int) -> range:
+        """The elements of one flattened parameter that rank `index` owns."""
+        share = self.share(index, shard_size)
+        start, stop = max(share.start, slot.start), min(share.stop, slot.stop)
+        return range(start - slot.start, stop - slot.start) if start < stop else range(0)
+
+
+def pack(numels: dict[int, int], dtype: torch.dtype, owner: int | None, shard_size: int) -> Bucket:
+    """Lay parameters out in the given order. Any run of them, packed again, keeps its relative offsets."""
+    unit = max(1, ALIGNMENT_BYTES // dtype.itemsize)
+    slots, stop = [], 0
+    for parameter, numel in numels.items():
+        slots.append(Slot(parameter, stop, numel))
+        stop += numel + -numel % unit
+    if owner is None:
+        stop += -stop % (unit * shard_size)
+    return Bucket(tuple(slots), stop, dtype, owner)
+
+
+@dataclass(frozen=True)
+class Segment:
+    """One allocation of weights. What travels is a run of its parameters, or all of it where it is cut."""
+
+    bucket: Bucket
+    stage: int
+
+
+@dataclass(frozen=True)
+class Partition:
+    kind: str
+    segments: tuple[Segment, ...]
+    imbalance: float
+    """The heaviest rank's load over the mean."""
+    bucket_bytes: int | None = None
+    """The bucket size, where the segments fix it because they are cut."""
+
+    @cached_property
+    def places(self) -> dict[int, tuple[Segment, Slot]]:
+        return {slot.parameter: (segment, slot) for segment in self.segments for slot in segment.bucket.slots}
+
+    def stage(self, bucket: Bucket) -> int:
+        return self.places[bucket.slots[0].parameter][0].stage
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The collectives between data-parallel ranks. Every trace on every rank starts them in this order."""
+
+    bucket_bytes: int
+    weights: tuple[Bucket, ...]
+    gradients: tuple[Bucket, ...]
+    forward: tuple[int, ...]
+    """Weight buckets gathered in forward."""
+    backward: tuple[tuple[Literal["gather", "reduce"], int], ...]
+    """Weight buckets gathered again and gradient buckets reduced in backward."""

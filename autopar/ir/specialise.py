@@ -1,0 +1,68 @@
+"""Narrow a program's backward to what one particular `backward()` call needs.
+
+Forward is left alone, because it has already run by the time that is known.
+"""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+import torch
+from torch import fx
+
+from autopar.ir import ops
+from autopar.ir.facts import facts
+from autopar.ir.program import Builder, Program
+
+_REDUCTIONS = (ops.start_reduce, ops.start_replica_sum)
+_BUCKETS = (*_REDUCTIONS, ops.open_bucket, ops.keep_gradients)
+_SINKS = (ops.gradient, ops.write_gradient, ops.input_gradient)
+
+
+def specialise(
+    program: Program, results: Collection[int], parameters: Collection[int] | None = None, defer: bool = False
+) -> Program:
+    """Keep the backward of `results` alone, and the gradients of `parameters` alone (all of them by default).
+
+    Collectives between data-parallel ranks stay, since the other ranks may have used other results. With `defer`,
+    gradients at stages 0 and 1 stay in their buckets unreduced.
+    """
+    builder = Builder()
+    copies = builder.copies
+
+    def zeros_if_absent(node: fx.Node) -> fx.Node:
+        if node not in copies:
+            known = replace(facts(node), origin=None)
+            return builder.call(torch.ops.aten.zeros.default, (known.value.shape,), known, {"dtype": known.value.dtype})
+        return copies[node]
+
+    def deferred(node: fx.Node) -> bool:
+        assert program.partition and program.schedule
+        return defer and program.partition.stage(program.schedule.gradients[ops.literal(node)]) < 2
+
+    for node in program.nodes:
+        known = facts(node)
+        present = [each for each in node.all_input_nodes if each in copies]
+        complete = len(present) == len(node.all_input_nodes)
+        if known.feeds and known.feeds.isdisjoint(results):
+            continue
+        if node.target in (*_SINKS, ops.wait) and not complete:
+            continue
+        if parameters is not None and node.target in (ops.gradient, ops.write_gradient):
+            if ops.literal(node) in parameters:
+                builder.copy(node)
+        elif parameters is not None and not parameters and node.target in _BUCKETS:
+            continue
+        elif (node.target in _REDUCTIONS and deferred(node)) or (node.target is ops.wait and copies[ops.operand(node)].target not in ops.STARTS):
+            copies[node] = copies[ops.operand(node)]
+        elif node.target is ops.keep_gradients and deferred(node):
+            builder.call(ops.defer_gradients, (copies[ops.operand(node)], ops.literal(node)), known)
+        elif not complete and len(present) == 1 and _is_plain_sum(node):
+            copies[node] = copies[present[0]]
+        else:
+            builder.copy(node, zeros_if_absent)
+    return replace(program, graph=builder.finish())
+
+
+def _is_plain_sum(node: fx.Node) -> bool:
+    same_type = all(facts(each).value == facts(node).value for each in node.all_input_nodes)
+    return node.target is torch.ops.aten.add.Tensor and not node.kwargs and same_type

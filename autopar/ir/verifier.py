@@ -1,0 +1,96 @@
+"""Checks that hold after every pass.
+
+Gloo forgives much that hangs or corrupts under NCCL, so collectives are checked here and not by running them.
+"""
+
+from collections import Counter, deque
+from collections.abc import Hashable, Mapping, Sequence
+
+from torch import fx
+
+from autopar.errors import VerifierError
+from autopar.ir import ops
+from autopar.ir.collectives import collective
+from autopar.ir.facts import PHASES, Facts, facts
+from autopar.ir.program import Program
+
+# Ranks further along an axis than this behave like one of the first, so they add time and no coverage.
+_RANKS_PER_AXIS = 4
+
+
+def verify(program: Program) -> None:
+    _check_nodes(program)
+    _check_waits(program)
+    _check_gradients(program)
+    play(_calls_by_rank(program))
+
+
+def _check_nodes(program: Program) -> None:
+    defined: set[fx.Node] = set()
+    phase = 0
+    for node in program.nodes:
+        if not isinstance(node.meta.get("facts"), Facts):
+            raise VerifierError(f"{node} has no facts.")
+        if PHASES.index(facts(node).phase) < phase:
+            raise VerifierError(f"{node} belongs to {facts(node).phase} but stands in {PHASES[phase]}.")
+        phase = PHASES.index(facts(node).phase)
+        if missing := [each for each in node.all_input_nodes if each not in defined]:
+            raise VerifierError(f"{node} reads {missing[0]} before it is defined.")
+        if (schema := getattr(node.target, "_schema", None)) and schema.is_mutable:
+            raise VerifierError(f"{node} works in place, but a program is functional. Use the out-of-place op.")
+        defined.add(node)
+
+
+def _check_waits(program: Program) -> None:
+    in_flight: dict[fx.Node, fx.Node] = {}
+    for node in program.nodes:
+        if node.target is ops.wait:
+            in_flight.pop(ops.view_base(ops.operand(ops.operand(node))), None)
+            continue
+        if busy := [each for each in node.all_input_nodes if in_flight and ops.view_base(each) in in_flight]:
+            raise VerifierError(f"{node} touches {busy[0]} while {in_flight[ops.view_base(busy[0])]} is using it.")
+        if node.target in ops.STARTS:
+            if [(user.target, facts(user).phase) for user in node.users] != [(ops.wait, facts(node).phase)]:
+                raise VerifierError(f"{node} must be read by exactly one wait, in its own phase.")
+            in_flight[ops.view_base(ops.operand(node))] = node
+
+
+def _check_gradients(program: Program) -> None:
+    written = Counter(ops.literal(node) for op in (ops.gradient, ops.write_gradient) for node in program.calls(op))
+    if twice := [index for index, count in written.items() if count > 1]:
+        raise VerifierError(f"The gradient of {program.parameters[twice[0]].name} is produced twice.")
+    position = {node: index for index, node in enumerate(program.nodes)}
+    for flat in program.calls(ops.open_bucket):
+        *writes, last = sorted(flat.users, key=position.__getitem__)
+        if last.target is ops.write_gradient or any(each.target is not ops.write_gradient for each in writes):
+            raise VerifierError(f"{flat} must be written first and then handed on exactly once.")
+
+
+def _calls_by_rank(program: Program) -> dict[int, list[tuple[Sequence[int], Hashable]]]:
+    mesh = program.mesh
+    starts = [node for node in program.nodes if node.target in ops.STARTS]
+    calls: dict[int, list[tuple[Sequence[int], Hashable]]] = {}
+    for rank in range(mesh.world_size):
+        if max(mesh.index("replica", rank), mesh.index("shard", rank), mesh.index("tp", rank)) < _RANKS_PER_AXIS:
+            mine = (collective(program, start, rank) for start in starts)
+            calls[rank] = [(mesh.group(each.axis, rank), each) for each in mine if each.nbytes != 0]
+    return calls
+
+
+def play(calls: Mapping[int, Sequence[tuple[Sequence[int], Hashable]]]) -> None:
+    """Run each rank's (group, call) list with blocking rendezvous; raise on a mismatch or a deadlock."""
+    queues = {rank: deque(mine) for rank, mine in calls.items()}
+    ready = deque(queues)
+    while ready:
+        rank = ready.popleft()
+        if not queues[rank]:
+            continue
+        group, call = queues[rank][0]
+        members = [member for member in queues if member in group]
+        if all(queues[member] and queues[member][0][0] == group for member in members):
+            for member in members:
+                if (theirs := queues[member].popleft()[1]) != call:
+                    raise VerifierError(f"Rank {rank} calls {call} where rank {member} calls {theirs}.")
+            ready.extend(members)
+    if stuck := [f"rank {rank} waits in {queue[0][1]}" for rank, queue in queues.items() if queue]:
+        raise VerifierError(f"The collectives deadlock: {'; '.join(stuck[:4])}.")

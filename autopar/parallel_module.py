@@ -1,0 +1,133 @@
+"""What `compile` returns."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn, Self
+
+import torch
+from torch import fx, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from autopar.engine import Engine
+from autopar.errors import AutoparError
+from autopar.runtime.sharded_tensor import ShardedTensor
+from autopar.strategy import Strategy
+
+
+class ParallelModule(nn.Module):
+    """The original model's submodules, parameters and attributes under their own names, with a compiled forward."""
+
+    _engine: Engine
+
+    def __init__(self, engine: Engine, mesh: DeviceMesh | None) -> None:
+        super().__init__()
+        model = engine.model
+
+        @functools.wraps(model.forward)
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            return engine(args, kwargs)
+
+        shared = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
+        vars(self).update({name: vars(model)[name] for name in shared}, _engine=engine, _mesh=mesh, forward=forward)
+        del vars(self)["training"]
+
+    def __getattr__(self, name: str) -> Any:
+        if "_engine" not in vars(self):
+            raise AttributeError(name)
+        return getattr(self._engine.model, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self):
+            object.__setattr__(self, name, value)
+        else:
+            setattr(self._engine.model, name, value)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._engine.model[key]  # type: ignore[index]
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise AutoparError(
+            "A compiled model cannot be pickled or copied. Copy the model before compile, or save autopar.full_state_dict(model)."
+        )
+
+    def train(self, mode: bool = True) -> Self:
+        self._engine.model.train(mode)
+        return self
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self._engine.model.state_dict(*args, **kwargs)
+
+    def load_state_dict(self, state_dict: Any, strict: bool = True, assign: bool = False) -> Any:
+        if assign:
+            raise AutoparError("assign=True would replace the compiled parameters. Load with assign=False.")
+        return self._engine.model.load_state_dict(state_dict, strict)
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Self:
+        for dtype in {parameter.dtype for parameter in self.parameters()}:
+            converted = fn(torch.empty(0, dtype=dtype, device=self.device))
+            if (converted.dtype, converted.device) != (dtype, self.device):
+                raise AutoparError("A compiled model keeps its dtype and device. Convert the model before compile.")
+        return self
+
+    @property
+    def strategy(self) -> Strategy:
+        """The strategy with every `"auto"` resolved, as far as is known before the first call."""
+        return self._engine.strategy
+
+    @property
+    def graphs(self) -> dict[str, fx.GraphModule]:
+        """The graphs that the latest call ran: `"forward"`, `"backward"` and, at stages 1 and 2, `"update"`."""
+        return dict(self._engine.session.graphs)
+
+    @property
+    def dp_rank(self) -> int:
+        return self._engine.world.index("dp")
+
+    @property
+    def dp_size(self) -> int:
+        return self._engine.world.mesh.size("dp")
+
+    @property
+    def device(self) -> torch.device:
+        return self._engine.world.device
+
+    @property
+    def mesh(self) -> DeviceMesh | None:
+        """None in a world of one that has no process group."""
+        return self._mesh
+
+    def explain(self) -> str:
+        """Each pass's decision, the alternatives and their predicted cost."""
+        return self._engine.explain()
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Put off the reduction of backwards run inside, at stages 0 and 1. Accumulation is right without it."""
+        session = self._engine.session
+        outer, session.defer = session.defer, self.dp_size > 1
+        try:
+            yield
+        finally:
+            session.defer = outer
+
+
+def full_state_dict(model: ParallelModule, *, rank0_only: bool = False) -> dict[str, Any]:
+    """Copies of the whole tensors, on the CPU and under their original names, with rank 0's buffers.
+
+    Every rank must call it. With `rank0_only` the other ranks get an empty dict and never hold more than one tensor.
+    """
+    if not isinstance(model, ParallelModule):
+        raise AutoparError(f"full_state_dict takes what autopar.compile returned, not a {type(model).__name__}.")
+    world = model._engine.world
+    world.roll_call("in full_state_dict")
+    keeps = world.rank == 0 or not rank0_only
+    copies: dict[int, Any] = {}
+    entries = model.state_dict(keep_vars=True)
+    for value in entries.values():
+        if isinstance(value, torch.Tensor) and id(value) not in copies:
+            whole = value.whole() if isinstance(value, ShardedTensor) else value.detach().clone()
+            if not isinstance(value, nn.Parameter):
+                world.broadcast(whole)
+            copies[id(value)] = whole.cpu() if keeps else None
+    return {name: copies.get(id(value), value) for name, value in entries.items()} if keeps else {}

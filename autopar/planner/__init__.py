@@ -1,0 +1,1 @@
+"""Choices that are made by running the passes several times and comparing predictions."""

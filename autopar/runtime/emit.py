@@ -1,0 +1,115 @@
+"""Lower one phase of a program to a runnable `GraphModule`.
+
+Each takes `(step, values)` and returns `(results, saved)`. `values` is a dict that the graph empties as it goes, so
+that every tensor is freed at its last use.
+"""
+
+import operator
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+
+from autopar.ir import ops
+from autopar.ir.collectives import collective, pairs_up
+from autopar.ir.facts import Phase, facts
+from autopar.ir.program import Program
+from autopar.runtime.step import Step
+from autopar.torch_private import PythonReferenceAnalysis, sympy_interp
+
+aten = torch.ops.aten
+# Real kernels may return other strides than fake ones did, and in a functional graph a copy is as good as a view.
+_RELAXED = {aten.view.default: aten.reshape.default, aten._unsafe_view.default: aten.reshape.default}
+_RETURNED = (ops.result, ops.input_gradient)
+
+
+def saved_values(program: Program) -> list[fx.Node]:
+    """The values of forward that backward reads."""
+    sources = (source for node in program.phase("backward") for source in node.all_input_nodes)
+    return list(dict.fromkeys(each for each in sources if facts(each).phase == "forward"))
+
+
+def emit(program: Program, phase: Phase, backend: str, nodes: Iterable[fx.Node] | None = None) -> fx.GraphModule:
+    """`values` is keyed by `(kind, index)` for placeholders and by name for saved values, as is `saved`."""
+    emitter = _Emitter(program, backend)
+    for node in program.phase(phase) if nodes is None else nodes:
+        if node.op != "placeholder":
+            emitter.lower(node)
+    saved = {each.name: emitter.value(each) for each in saved_values(program)} if phase == "forward" else {}
+    emitter.graph.output((emitter.results, saved))
+    return fx.GraphModule(emitter.constants, emitter.graph, class_name=phase.capitalize())
+
+
+def emit_update(program: Program, buckets: Collection[int], backend: str) -> fx.GraphModule:
+    """The weight exchange, for some of its buckets."""
+    nodes = program.phase("update")
+    wanted = [each for each in nodes if ops.literal(ops.operand(each) if each.target is ops.wait else each) in buckets]
+    return emit(program, "update", backend, wanted)
+
+
+class _Emitter:
+    def __init__(self, program: Program, backend: str) -> None:
+        self.program, self.backend = program, backend
+        self.graph = fx.Graph()
+        self.step, self.values = self.graph.placeholder("step"), self.graph.placeholder("values")
+        self.results: dict[int, Any] = {}
+        self.constants: dict[str, Any] = {}
+        self._lowered: dict[fx.Node, fx.Node] = {}
+        self._sizes: dict[sympy.Basic, Any] = {}
+        self._tracer = fx.proxy.GraphAppendingTracer(self.graph)
+        self._phase: Phase = "forward"
+
+    def _call(self, target: Any, args: tuple[Any, ...], name: str, kwargs: Any = None) -> fx.Node:
+        return self.graph.create_node("call_function", target, args, kwargs, name=name)
+
+    def value(self, argument: Any) -> Any:
+        if isinstance(argument, fx.Node):
+            if argument not in self._lowered:
+                self._lowered[argument] = self._fetch(argument)
+            return self._lowered[argument]
+        if isinstance(argument, torch.Generator):
+            self.constants[name := f"generator_{len(self.constants)}"] = argument
+            return self.graph.get_attr(name)
+        return self._size(argument) if isinstance(argument, sympy.Basic) else argument
+
+    def _fetch(self, node: fx.Node) -> fx.Node:
+        origin = facts(node).origin if facts(node).phase == self._phase else None
+        if origin and origin.kind == "parameter":
+            return self._call(Step.parameter, (self.step, origin.index), node.name)
+        key = (origin.kind, origin.index) if origin else node.name
+        return self.graph.create_node("call_method", "pop", (self.values, key), name=node.name)
+
+    def _size(self, expression: Any) -> Any:
+        if expression not in self._sizes:
+            for symbol in sorted(expression.free_symbols - self._sizes.keys(), key=str):
+                self._sizes[symbol] = self._call(Step.size, (self.step, symbol.name), symbol.name)
+            symbols: Any = {each: fx.Proxy(self._sizes[each], self._tracer) for each in expression.free_symbols}
+            computed = sympy_interp(PythonReferenceAnalysis, symbols, expression)
+            self._sizes[expression] = getattr(computed, "node", computed)
+        return self._sizes[expression]
+
+    def lower(self, node: fx.Node) -> None:
+        self._phase = facts(node).phase
+        args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), self.value)  # type: ignore[misc]
+        target: Any = node.target
+        if target in _RETURNED:
+            self.results[ops.literal(node)] = args[0]
+            return
+        if target is ops.weight:
+            assert self.program.schedule
+            bucket = self.program.schedule.weights[ops.literal(node, 1)]
+            slot = bucket.slots[bucket.parameters.index(ops.literal(node))]
+            args = (args[0], slot.start, slot.stop, facts(node).value.shape)
+        elif target in ops.STARTS:
+            call = collective(self.program, node, self.program.rank)
+            kwargs = {"pairwise": pairs_up(call, self.program.mesh, self.backend)}
+        if target.__module__ == ops.__name__:
+            target, args = getattr(Step, target.__name__), (self.step, *args)
+        elif target is not operator.getitem:
+            target = _RELAXED.get(target, target)
+        lowered = self._lowered[node] = self._call(target, args, node.name, kwargs)
+        lowered.meta["facts"] = facts(node)
+        for symbol, path in ops.defined_sizes(node):
+            self._sizes[symbol] = self._call(Step.define_size, (self.step, symbol.name, lowered, path), symbol.name)

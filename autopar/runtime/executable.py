@@ -1,0 +1,195 @@
+"""A compiled program as one node of the user's autograd graph."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx
+
+from autopar.errors import AutoparError
+from autopar.ir import ops
+from autopar.ir.facts import facts
+from autopar.ir.program import Program
+from autopar.ir.specialise import specialise
+from autopar.runtime.emit import emit, emit_update, saved_values
+from autopar.runtime.gradients import Gradients
+from autopar.runtime.step import Step
+from autopar.torch_private import will_accumulate
+
+
+@dataclass
+class Session:
+    """What all of one model's executables share."""
+
+    gradients: Gradients
+    graphs: dict[str, fx.GraphModule] = field(default_factory=dict)
+    defer: bool = False
+    optimizer_steps: int = 0
+    changed_at: dict[int, int] = field(default_factory=dict)
+    """Per parameter, the number of the latest optimizer step that changed it."""
+    latest: "Executable | None" = None
+    """The executable of the latest training call, whose weight exchange follows an optimizer step."""
+
+    def finish_step(self, changed: frozenset[int]) -> None:
+        """Follow up on an optimizer step that changed these parameters on their owners."""
+        self.optimizer_steps += 1
+        self.changed_at.update(dict.fromkeys(changed, self.optimizer_steps))
+        self.gradients.weights.forget_norms()
+        assert self.latest
+        self.latest.exchange_weights(changed)
+
+
+@dataclass(frozen=True)
+class _Backward:
+    graph: fx.GraphModule
+    reads: frozenset[str]
+    weights: frozenset[int]
+    writes: frozenset[int]
+    communicates: bool
+
+
+class Executable:
+    def __init__(self, program: Program, session: Session) -> None:
+        assert program.schedule
+        self.program, self.schedule, self.session = program, program.schedule, session
+        self.world = session.gradients.world
+        self._forward = emit(program, "forward", self.world.backend)
+        self._backwards: dict[Any, _Backward] = {}
+        self._updates: dict[frozenset[int], fx.GraphModule] = {}
+        self._trainable = [index for index, parameter in enumerate(program.parameters) if parameter.trainable]
+        self._differentiable = frozenset(program.placeholders("tangent"))
+        self._inputs = {index: node for index, node in program.placeholders("tensor").items() if node.users}
+        self._inputs_with_gradient = [ops.literal(node) for node in program.calls(ops.input_gradient)]
+        self._written = {
+            index for index, node in self._inputs.items() if any(each.target is ops.write_back for each in node.users)
+        }
+        self._identity = hash((tuple(self._trainable), self.schedule.bucket_bytes, self.schedule.forward))
+        self._anchor = torch.empty(0, requires_grad=True)
+        """An input whose gradient is wanted exactly when all gradients are: in a plain `backward()`."""
+
+    def __call__(self, tensors: Sequence[torch.Tensor]) -> Sequence[Any]:
+        """The program's results for these inputs, buffers and constants."""
+        self.session.graphs.clear()
+        self.session.graphs["forward"] = self._forward
+        if not self._differentiable:
+            with torch.no_grad():
+                return self._run_forward(tensors)[1]
+        self.session.latest = self
+        parameters = self.session.gradients.weights.parameters
+        edges = [parameters[index] for index in self._trainable] + [
+            tensors[index] for index in self._inputs_with_gradient
+        ]
+        return _Node.apply(self, tensors, self._anchor, *edges)
+
+    def _run_forward(self, tensors: Sequence[torch.Tensor]) -> tuple[Step, list[Any], dict[str, Any]]:
+        if self.schedule.forward:
+            activity = "in a forward for training" if self._differentiable else "in a forward without gradients"
+            self.world.roll_call(activity, "shard", self._identity)
+        sizes = {each.symbol.name: tensors[each.tensor].shape[each.dim] for each in self.program.symbols}
+        step = Step(self.session.gradients, self.schedule, sizes)
+        values = {("tensor", i): tensors[i] if i in self._written else tensors[i].contiguous() for i in self._inputs}
+        with torch.autocast(self.world.device.type, enabled=False):
+            results, saved = self._forward.forward(step, values)
+        return step, [results[index] for index in range(len(results))], saved
+
+    def _wanted(self) -> frozenset[int] | None:
+        """The parameters whose gradient the running backward asks for; None for all."""
+        if torch.is_grad_enabled():
+            raise AutoparError(
+                "create_graph=True needs a second derivative of the compiled graph, which has none. Call "
+                "torch.autograd.grad(..., create_graph=True) inside the model's forward, where it is traced."
+            )
+        if will_accumulate(self._anchor):
+            return None
+        parameters = self.session.gradients.weights.parameters
+        verdicts = {index: will_accumulate(parameters[index]) for index in self._trainable}
+        if None in verdicts.values():
+            raise AutoparError(
+                "torch.autograd.grad cannot return a compiled model's parameter gradients. Call backward() and read .grad."
+            )
+        return frozenset(index for index, wanted in verdicts.items() if wanted)
+
+    def _backward_for(self, results: frozenset[int]) -> _Backward:
+        key = (results, self._wanted(), self.session.defer)
+        if key not in self._backwards:
+            program = specialise(self.program, *key)
+            self._backwards[key] = _Backward(
+                emit(program, "backward", self.world.backend),
+                frozenset(each.name for each in saved_values(program)),
+                _weights_read(program),
+                frozenset(ops.literal(node) for node in program.calls(ops.write_gradient)),
+                any(node.target in ops.STARTS for node in program.phase("backward")),
+            )
+        return self._backwards[key]
+
+    def _run_backward(
+        self, step: Step, optimizer_steps: int, saved: dict[Any, Any], tangents: Sequence[torch.Tensor | None]
+    ) -> list[Any]:
+        given = {
+            index: each for index, each in enumerate(tangents) if each is not None and index in self._differentiable
+        }
+        backward = self._backward_for(frozenset(given))
+        if optimizer_steps != self.session.optimizer_steps and any(
+            self.session.changed_at.get(index, 0) > optimizer_steps for index in backward.weights
+        ):
+            raise AutoparError(
+                "An optimizer step changed the weights between this forward and its backward. Call backward() first."
+            )
+        self.session.graphs["backward"] = backward.graph
+        step.present = backward.writes | self.session.gradients.existing()
+        if backward.communicates:
+            step.present = self.world.union("in backward", step.present, self._identity)
+        for name in saved.keys() - backward.reads:
+            del saved[name]
+        saved.update({("tangent", index): each.contiguous() for index, each in given.items()})
+        with torch.autocast(self.world.device.type, enabled=False):
+            gradients, _ = backward.graph.forward(step, saved)
+        return [None] * len(self._trainable) + [gradients.get(index) for index in self._inputs_with_gradient]
+
+    def exchange_weights(self, changed: frozenset[int]) -> None:
+        """Send the parameters that an optimizer step changed from their owners to the ranks that store them too."""
+        if changed not in self._updates:
+            buckets = {i for i, bucket in enumerate(self.schedule.weights) if not changed.isdisjoint(bucket.parameters)}
+            self._updates[changed] = emit_update(self.program, buckets, self.world.backend)
+        update = self._updates[changed]
+        if update.graph.find_nodes(op="call_function", target=Step.wait, sort=False):
+            self.session.graphs["update"] = update
+            self.world.roll_call("in an optimizer step", "shard", (self._identity, sorted(changed)))
+            with torch.no_grad():
+                update.forward(Step(self.session.gradients, self.schedule, {}), {})
+
+
+def _weights_read(program: Program) -> frozenset[int]:
+    """The parameters that backward reads."""
+    origins = (facts(ops.view_base(each)).origin for each in saved_values(program))
+    gathered = (ops.literal(node) for node in program.calls(ops.weight) if facts(node).phase == "backward")
+    return frozenset((*gathered, *(each.index for each in origins if each and each.kind == "parameter")))
+
+
+class _Node(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, executable: Executable, tensors: Sequence[torch.Tensor], *edges: torch.Tensor) -> Any:
+        context.executable = executable
+        context.optimizer_steps = executable.session.optimizer_steps
+        context.step, results, saved = executable._run_forward(tensors)
+        context.names = [name for name, value in saved.items() if isinstance(value, torch.Tensor)]
+        context.save_for_backward(*(saved.pop(name) for name in context.names))
+        context.others = saved
+        context.set_materialize_grads(False)
+        # Autograd forbids in-place edits of a view that a custom function returns, such as `loss /= n`.
+        results = [each.detach() if isinstance(each, torch.Tensor) else each for each in results]
+        constant = (each for index, each in enumerate(results) if index not in executable._differentiable)
+        context.mark_non_differentiable(*(each for each in constant if isinstance(each, torch.Tensor)))
+        return tuple(results)
+
+    @staticmethod
+    def backward(context: Any, *tangents: torch.Tensor | None) -> Any:
+        saved = dict(zip(context.names, context.saved_tensors, strict=True)) | context.others
+        context.maybe_clear_saved_tensors()
+        return (
+            None,
+            None,
+            None,
+            *context.executable._run_backward(context.step, context.optimizer_steps, saved, tangents),
+        )

@@ -1,0 +1,177 @@
+"""Gradients from bucket to `.grad`.
+
+A bucket holds contributions whose sum over the data-parallel ranks is the gradient. What has accumulated earlier is
+folded in when the bucket opens, so accumulation needs no second copy and is right with or without `no_sync`.
+"""
+
+import weakref
+from collections.abc import Collection
+from functools import partial
+
+import torch
+
+from autopar.errors import AutoparError
+from autopar.ir.collectives import pairs_up, reduction_of
+from autopar.ir.sharding import Bucket, Slot
+from autopar.runtime import transport
+from autopar.runtime.sharded_tensor import Shard, ShardedTensor, local_part
+from autopar.runtime.weights import Weights
+
+
+class OpenBucket:
+    """A gradient bucket that is being filled."""
+
+    def __init__(self, bucket: Bucket, flat: torch.Tensor, scale: float) -> None:
+        self.flat, self._scale = flat, scale
+        self._slots = {slot.parameter: slot for slot in bucket.slots}
+        self.empty = set(self._slots)
+
+    def view(self, parameter: int) -> torch.Tensor:
+        slot = self._slots[parameter]
+        return self.flat[slot.start : slot.stop]
+
+    def write(self, parameter: int, value: torch.Tensor) -> None:
+        target = self.view(parameter).view(value.shape)
+        if parameter in self.empty:
+            torch.mul(value, self._scale, out=target)
+            self.empty.remove(parameter)
+        else:
+            target.add_(value, alpha=self._scale)
+
+    def sealed(self) -> torch.Tensor:
+        """The buffer, with zeros for the gradients that this rank does not have."""
+        while self.empty:
+            self.view(self.empty.pop()).zero_()
+        return self.flat
+
+
+class Gradients:
+    def __init__(self, weights: Weights) -> None:
+        self.weights, self.world = weights, weights.world
+        self._deferred: dict[Bucket, None] = {}
+        self._accumulators: list[torch.autograd.graph.Node] = []
+        for index, parameter in enumerate(weights.parameters):
+            if self.world.size > 1 and (parameter.is_floating_point() or parameter.is_complex()):
+                trainable = parameter.requires_grad
+                with torch.enable_grad():
+                    node = torch.autograd.graph.get_gradient_edge(parameter.requires_grad_()).node
+                parameter.requires_grad_(trainable)
+                node.register_prehook(partial(_from_outside, weakref.ref(self), index))
+                self._accumulators.append(node)
+
+    def existing(self) -> frozenset[int]:
+        return frozenset(index for index, parameter in enumerate(self.weights.parameters) if parameter.grad is not None)
+
+    def shards(self) -> list[Shard]:
+        gradients = (parameter.grad for parameter in self.weights.parameters)
+        return [each.shard for each in gradients if isinstance(each, ShardedTensor)]
+
+    def _earlier(self, index: int) -> tuple[torch.Tensor, bool] | None:
+        """What this rank has of a gradient so far, and whether that is still unreduced."""
+        gradient = self.weights.parameters[index].grad
+        if isinstance(gradient, ShardedTensor) and gradient.shard.unreduced:
+            return gradient.shard.local, True
+        return None if gradient is None else (local_part(gradient, self.weights.ownership[index]), False)
+
+    def open(self, bucket: Bucket) -> OpenBucket:
+        mesh = self.world.mesh
+        earlier = {
+            slot: found for slot in bucket.slots if (found := self._earlier(slot.parameter)) and found[0].numel()
+        }
+        flat = _common_buffer(bucket, {slot: tensor for slot, (tensor, _) in earlier.items()})
+        reused = flat is not None
+        if flat is None:
+            flat = torch.empty(bucket.numel, dtype=bucket.dtype, device=self.world.device)
+        opened = OpenBucket(bucket, flat, 1 / mesh.size("dp"))
+        for slot, (tensor, unreduced) in earlier.items():
+            target = opened.view(slot.parameter)
+            if tensor.numel() < slot.numel:
+                owned = bucket.owned(slot, self.world.index("shard"), mesh.shard)
+                target = target.zero_()[owned.start : owned.stop]
+            if not reused:
+                target.view(tensor.shape).copy_(tensor)
+            if not unreduced and mesh.replica > 1:
+                target.div_(mesh.replica)
+            opened.empty.remove(slot.parameter)
+        return opened
+
+    def keep(self, bucket: Bucket, share: torch.Tensor, present: Collection[int]) -> None:
+        start = bucket.share(self.world.index("shard"), self.world.mesh.shard).start
+        self._deferred.pop(bucket, None)
+        for slot in bucket.slots:
+            if slot.parameter in present:
+                local = share[max(slot.start - start, 0) : max(slot.stop - start, 0)]
+                self._assign(slot.parameter, local.view(self.weights.ownership[slot.parameter].local_shape), False)
+
+    def defer(self, bucket: Bucket, opened: OpenBucket, present: Collection[int]) -> None:
+        self._deferred[bucket] = None
+        opened.sealed()
+        for index in bucket.parameters:
+            if index in present:
+                self._assign(index, opened.view(index), True)
+
+    def _assign(self, index: int, local: torch.Tensor, unreduced: bool) -> None:
+        parameter, ownership = self.weights.parameters[index], self.weights.ownership[index]
+        gradient = parameter.grad
+        if isinstance(gradient, ShardedTensor) and gradient.shard.family is self:
+            gradient.shard.local, gradient.shard.unreduced = local, unreduced
+            gradient.shard.norms.clear()
+        elif ownership.axes or unreduced:
+            parameter.grad = ShardedTensor(Shard(local, ownership, self, unreduced))
+        if not ownership.axes and not unreduced:
+            parameter.grad = local
+
+    def start_reduce(self, bucket: Bucket, opened: OpenBucket, pairwise: bool) -> transport.Transfer:
+        if bucket.owner is None:
+            return transport.reduce_scatter(self.world, "shard", opened.sealed(), pairwise)
+        return transport.reduce(self.world, "shard", opened.sealed(), bucket.owner, pairwise)
+
+    def settle(self, before_step: bool = False) -> None:
+        """Reduce what `no_sync` put off, because someone is about to read it."""
+        if not any(shard.unreduced for shard in self.shards()):
+            return
+        world, own = self.world, self.existing()
+        present = world.union("reducing the gradients that no_sync put off", own)
+        with torch.no_grad(), world.guard("reducing gradients"):
+            for bucket in list(self._deferred):
+                opened = self.open(bucket)
+                share = opened.sealed()
+                if world.mesh.shard > 1:
+                    pairwise = pairs_up(reduction_of(bucket), world.mesh, world.backend)
+                    share = self.start_reduce(bucket, opened, pairwise).wait(world)
+                if world.mesh.replica > 1:
+                    transport.all_reduce(world, "replica", share).wait(world)
+                self.keep(bucket, share, present)
+        if present != own and not before_step:
+            raise AutoparError("Only some ranks have certain gradients so far. Run the last backward outside no_sync.")
+
+    def add_from_outside(self, index: int, gradient: torch.Tensor) -> None:
+        """Average a gradient that autograd found outside the compiled graphs, such as that of an L2 penalty."""
+        world, ownership = self.world, self.weights.ownership[index]
+        world.roll_call(f"adding to the gradient of {ownership.name} from outside the model", "dp")
+        mean = (gradient.detach().to_dense() / world.mesh.size("dp")).contiguous()
+        world.all_reduce(mean, "dp")
+        local, earlier = ownership.take(mean), self.weights.parameters[index].grad
+        self._assign(index, local.clone() if earlier is None else local + local_part(earlier, ownership), False)
+
+
+def _from_outside(
+    gradients: weakref.ref[Gradients], index: int, incoming: tuple[torch.Tensor | None]
+) -> tuple[None] | None:
+    if incoming[0] is None or (alive := gradients()) is None:
+        return None
+    alive.add_from_outside(index, incoming[0])
+    return (None,)
+
+
+def _common_buffer(bucket: Bucket, gradients: dict[Slot, torch.Tensor]) -> torch.Tensor | None:
+    """The buffer of an earlier backward, if all the bucket's gradients still lie in it."""
+    flat = next(iter(gradients.values()))._base if len(gradients) == len(bucket.slots) else None
+    if flat is None or flat.shape != (bucket.numel,):
+        return None
+    start, itemsize = flat.data_ptr(), bucket.dtype.itemsize
+    in_place = all(
+        tensor.numel() == slot.numel and tensor.is_contiguous() and tensor.data_ptr() == start + slot.start * itemsize
+        for slot, tensor in gradients.items()
+    )
+    return flat if in_place else None

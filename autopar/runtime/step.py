@@ -1,0 +1,88 @@
+"""What the program's own ops do at run time. An emitted graph calls these methods on its first argument."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from autopar.ir.sharding import Schedule
+from autopar.runtime import transport
+from autopar.runtime.gradients import Gradients, OpenBucket
+from autopar.runtime.transport import Transfer
+
+
+@dataclass
+class Step:
+    """The state of one forward and its backward, or of one weight exchange."""
+
+    gradients: Gradients
+    schedule: Schedule
+    sizes: dict[str, Any]
+    present: Collection[int] = ()
+    """The parameters that have a gradient, on any rank, once this backward is done."""
+
+    def __post_init__(self) -> None:
+        self.weights, self.world = self.gradients.weights, self.gradients.world
+
+    def size(self, name: str) -> Any:
+        return self.sizes[name]
+
+    def define_size(self, name: str, value: Any, path: tuple[int, ...]) -> Any:
+        for index in path:
+            value = value.shape[index] if isinstance(value, torch.Tensor) else value[index]
+        self.sizes[name] = value
+        return value
+
+    def parameter(self, index: int) -> torch.Tensor:
+        return self.weights.local(index)
+
+    def write_back(self, tensor: torch.Tensor, value: torch.Tensor) -> None:
+        tensor.copy_(value)
+
+    def stored_weights(self, index: int) -> torch.Tensor:
+        return self.weights.stored(self.schedule.weights[index])
+
+    def start_gather(self, stored: torch.Tensor, index: int, pairwise: bool) -> Transfer:
+        bucket, world, flat = self.schedule.weights[index], self.world, stored
+        if len(stored) != bucket.numel:
+            share = bucket.share(world.index("shard"), world.mesh.shard)
+            flat = stored.new_empty(bucket.numel)
+            flat[share.start : share.stop] = stored
+        with world.guard("gathering weights"):
+            if bucket.owner is None:
+                return transport.all_gather(world, "shard", flat, pairwise)
+            return transport.broadcast(world, "shard", flat, bucket.owner, pairwise)
+
+    def weight(self, flat: torch.Tensor, start: int, stop: int, shape: tuple[int, ...]) -> torch.Tensor:
+        return flat[start:stop].view(shape)
+
+    def keep_weights(self, flat: torch.Tensor, index: int) -> None:
+        self.weights.keep(self.schedule.weights[index], flat)
+
+    def open_bucket(self, index: int) -> OpenBucket:
+        return self.gradients.open(self.schedule.gradients[index])
+
+    def write_gradient(self, opened: OpenBucket, value: torch.Tensor, parameter: int) -> None:
+        opened.write(parameter, value)
+
+    def start_reduce(self, opened: OpenBucket, index: int, pairwise: bool) -> Transfer:
+        with self.world.guard("reducing gradients"):
+            return self.gradients.start_reduce(self.schedule.gradients[index], opened, pairwise)
+
+    def start_replica_sum(self, share: OpenBucket | torch.Tensor, index: int, pairwise: bool) -> Transfer:
+        with self.world.guard("reducing gradients"):
+            return transport.all_reduce(self.world, "replica", _flat(share))
+
+    def wait(self, transfer: Transfer) -> torch.Tensor:
+        return transfer.wait(self.world)
+
+    def keep_gradients(self, share: OpenBucket | torch.Tensor, index: int) -> None:
+        self.gradients.keep(self.schedule.gradients[index], _flat(share), self.present)
+
+    def defer_gradients(self, opened: OpenBucket, index: int) -> None:
+        self.gradients.defer(self.schedule.gradients[index], opened, self.present)
+
+
+def _flat(share: OpenBucket | torch.Tensor) -> torch.Tensor:
+    return share.sealed() if isinstance(share, OpenBucket) else share

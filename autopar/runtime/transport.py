@@ -1,0 +1,89 @@
+"""The abstract collectives on `torch.distributed`: as the backend's own, or as paired sends and receives."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from autopar.ir.mesh import Axis
+from autopar.runtime.world import World
+
+
+@dataclass
+class Transfer:
+    """A started collective. It keeps its buffers alive until `wait`."""
+
+    works: Sequence[Any]
+    result: torch.Tensor
+    source: torch.Tensor | None = None
+    addends: Sequence[torch.Tensor] = ()
+    """Parts of a sum that are added to the result when they have arrived."""
+
+    def wait(self, world: World) -> torch.Tensor:
+        with world.guard("waiting for a collective"):
+            for work in self.works:
+                work.wait()
+        for addend in self.addends:
+            self.result.add_(addend)
+        return self.result
+
+
+def _others(world: World, axis: Axis) -> list[tuple[int, int]]:
+    """The index and the global rank of every other rank along `axis`."""
+    return [(index, world.members[rank]) for index, rank in enumerate(world.peers(axis)) if rank != world.rank]
+
+
+def _root(world: World, axis: Axis, index: int) -> int:
+    return world.members[world.peers(axis)[index]]
+
+
+def all_reduce(world: World, axis: Axis, flat: torch.Tensor, op: Any = dist.ReduceOp.SUM) -> Transfer:
+    return Transfer([dist.all_reduce(flat, op, world.group(axis), async_op=True)] if flat.numel() else [], flat)
+
+
+def broadcast(world: World, axis: Axis, flat: torch.Tensor, root: int, pairwise: bool) -> Transfer:
+    group = world.group(axis)
+    if not pairwise:
+        return Transfer([dist.broadcast(flat, _root(world, axis, root), group, async_op=True)], flat)
+    if world.index(axis) == root:
+        return Transfer([dist.isend(flat, peer, group) for _, peer in _others(world, axis)], flat)
+    return Transfer([dist.irecv(flat, _root(world, axis, root), group)], flat)
+
+
+def reduce(world: World, axis: Axis, flat: torch.Tensor, root: int, pairwise: bool) -> Transfer:
+    """The result is the sum, in place, on the root and empty elsewhere."""
+    group, is_root = world.group(axis), world.index(axis) == root
+    result = flat if is_root else flat.new_empty(0)
+    if not pairwise:
+        return Transfer([dist.reduce(flat, _root(world, axis, root), group=group, async_op=True)], result, flat)
+    if not is_root:
+        return Transfer([dist.isend(flat, _root(world, axis, root), group)], result, flat)
+    parts = {peer: torch.empty_like(flat) for _, peer in _others(world, axis)}
+    return Transfer([dist.irecv(part, peer, group) for peer, part in parts.items()], flat, addends=list(parts.values()))
+
+
+def all_gather(world: World, axis: Axis, flat: torch.Tensor, pairwise: bool) -> Transfer:
+    """In place: this rank's share is already where it belongs in `flat`."""
+    group, shares = world.group(axis), flat.view(world.mesh.size(axis), -1)
+    own = shares[world.index(axis)]
+    if not pairwise:
+        gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+        return Transfer([gather(flat, own, group, async_op=True)], flat)
+    works = [dist.irecv(shares[index], peer, group) for index, peer in _others(world, axis)]
+    return Transfer(works + [dist.isend(own, peer, group) for _, peer in _others(world, axis)], flat)
+
+
+def reduce_scatter(world: World, axis: Axis, flat: torch.Tensor, pairwise: bool) -> Transfer:
+    group, shares = world.group(axis), flat.view(world.mesh.size(axis), -1)
+    own = shares[world.index(axis)]
+    if not pairwise:
+        scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+        result = torch.empty_like(own)
+        return Transfer([scatter(result, flat, group=group, async_op=True)], result, flat)
+    parts = {peer: torch.empty_like(own) for _, peer in _others(world, axis)}
+    works = [dist.irecv(part, peer, group) for peer, part in parts.items()]
+    works += [dist.isend(shares[index], peer, group) for index, peer in _others(world, axis)]
+    result, *rest = parts.values()
+    return Transfer(works, result, flat, [own, *rest])

@@ -1,0 +1,136 @@
+"""The model's parameters on this rank, in flat segments."""
+
+import weakref
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from autopar.ir.program import Parameter
+from autopar.ir.sharding import Bucket, Partition, Segment, Slot
+from autopar.runtime.placement import Placement
+from autopar.runtime.sharded_tensor import Shard, ShardedParameter, ShardedTensor
+from autopar.runtime.world import World
+
+RETIRED: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+"""By id, the parameters that sharded ones have replaced. An optimizer that holds one would train nothing."""
+
+
+class Weights:
+    def __init__(self, model: nn.Module, described: tuple[Parameter, ...], partition: Partition, world: World) -> None:
+        """Take over the model's parameters, with rank 0's values, one tensor at a time."""
+        self.partition, self.world, self.described = partition, world, described
+        self.parameters: list[nn.Parameter] = list(model.parameters())
+        self.ownership = [self._ownership(index) for index in range(len(described))]
+        """Per parameter, the part whose gradient and optimizer state are here."""
+        self._flats: dict[int, torch.Tensor] = {}
+        homes: dict[int, list[tuple[nn.Module, str]]] = {}
+        for module in model.modules():
+            for name, parameter in module._parameters.items():
+                homes.setdefault(id(parameter), []).append((module, name))
+        for segment in partition.segments:
+            if segment.stage:
+                self._flats[id(segment)] = torch.zeros(
+                    len(self._span(segment)), dtype=segment.bucket.dtype, device=world.device
+                )
+            for slot in segment.bucket.slots:
+                original = self.parameters[slot.parameter]
+                self.parameters[slot.parameter] = placed = self._place(original, segment, slot)
+                for module, name in homes[id(original)]:
+                    module._parameters[name] = placed
+        self._indices = {id(parameter): index for index, parameter in enumerate(self.parameters)}
+
+    def index_of(self, parameter: torch.Tensor) -> int:
+        return self._indices[id(parameter)]
+
+    def is_cut(self, index: int) -> bool:
+        return self.partition.places[index][0].bucket.owner is None
+
+    def _ownership(self, index: int) -> Placement:
+        (segment, slot), parameter, world = self.partition.places[index], self.described[index], self.world
+        placement = Placement(world, parameter.name, parameter.shape, parameter.shape)
+        if not segment.stage:
+            return placement
+        owned = segment.bucket.owned(slot, world.index("shard"), world.mesh.shard)
+        cuts = segment.bucket.owner if segment.bucket.owner is not None else (slot.start, segment.bucket.numel)
+        return replace(placement, owned=owned, key=(placement.key, world.mesh, cuts))
+
+    def _span(self, segment: Segment) -> range:
+        """The elements of a segment that are stored here."""
+        bucket = segment.bucket
+        return (
+            bucket.share(self.world.index("shard"), self.world.mesh.shard)
+            if segment.stage == 3
+            else range(bucket.numel)
+        )
+
+    def _home(self, index: int) -> torch.Tensor:
+        """Where a parameter's stored elements belong in its segment, flat."""
+        segment, slot = self.partition.places[index]
+        span = self._span(segment)
+        return self._flats[id(segment)][max(slot.start - span.start, 0) : max(slot.stop - span.start, 0)]
+
+    def _place(self, original: nn.Parameter, segment: Segment, slot: Slot) -> nn.Parameter:
+        ownership = self.ownership[slot.parameter]
+        whole = original.detach().to(self.world.device).contiguous()
+        self.world.broadcast(whole)
+        original.grad = None
+        if segment.stage < 3:
+            original.data = self._home(slot.parameter).view(whole.shape).copy_(whole) if segment.stage else whole
+            return original
+        local = self._home(slot.parameter).view(ownership.local_shape).copy_(ownership.take(whole))
+        placed = ShardedParameter(Shard(local, ownership)).requires_grad_(original.requires_grad)
+        vars(placed).update(vars(original))
+        original.data = original.new_empty(0)
+        RETIRED[id(original)] = original
+        return placed
+
+    def local(self, index: int) -> torch.Tensor:
+        """The plain tensor that this rank stores for a parameter."""
+        parameter = self.parameters[index]
+        return parameter.shard.local if isinstance(parameter, ShardedTensor) else parameter
+
+    def owned(self, index: int) -> torch.Tensor:
+        """The part of a parameter that this rank's optimizer updates, sharing its storage."""
+        parameter = self.parameters[index]
+        if isinstance(parameter, ShardedTensor):
+            return parameter.shard.local
+        if not parameter.is_contiguous():
+            parameter.data = parameter.data.contiguous()
+        return self.ownership[index].take(parameter.data)
+
+    def _displaced(self, bucket: Bucket) -> bool:
+        """Whether `p.data = ...` has moved a parameter. The old storage may be someone's backup, so it is left alone."""
+        for index in bucket.parameters:
+            segment, slot = self.partition.places[index]
+            offset = max(slot.start - self._span(segment).start, 0) * bucket.dtype.itemsize
+            local = self.local(index)
+            if local.numel() and (
+                local.data_ptr() != self._flats[id(segment)].data_ptr() + offset or not local.is_contiguous()
+            ):
+                return True
+        return False
+
+    def stored(self, bucket: Bucket) -> torch.Tensor:
+        """What this rank stores of a bucket, flat: a slice of its segment, or a copy if a parameter has moved."""
+        segment, first = self.partition.places[bucket.slots[0].parameter]
+        flat = self._flats[id(segment)]
+        if bucket.owner is not None:
+            flat = flat[first.start : first.start + bucket.numel]
+        if self._displaced(bucket):
+            flat, start = flat.clone(), 0 if bucket.owner is not None else self._span(segment).start
+            for slot in bucket.slots:
+                flat[max(slot.start - start, 0) : max(slot.stop - start, 0)] = (
+                    self.local(slot.parameter).detach().flatten()
+                )
+        return flat
+
+    def keep(self, bucket: Bucket, flat: torch.Tensor) -> None:
+        for slot in bucket.slots if self._displaced(bucket) else ():
+            local = self.local(slot.parameter)
+            local.data.copy_(flat[slot.start : slot.stop].view(local.shape))
+
+    def forget_norms(self) -> None:
+        for parameter in self.parameters:
+            if isinstance(parameter, ShardedTensor):
+                parameter.shard.norms.clear()

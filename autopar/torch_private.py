@@ -1,0 +1,83 @@
+"""Every private name of torch that autopar imports, so that a new torch release has one file to break."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.source import ConstantSource
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+    unset_fake_temporarily,
+)
+from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDependentSymNode, ShapeEnv
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._sympy.functions import FloorDiv
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+__all__ = [
+    "DATA_DEPENDENT_ERRORS",
+    "FakeTensor",
+    "FakeTensorMode",
+    "FloorDiv",
+    "OpOverload",
+    "PythonReferenceAnalysis",
+    "ShapeEnv",
+    "TorchDispatchMode",
+    "pytree",
+    "sympy_interp",
+    "unset_fake_temporarily",
+]
+
+OpOverload = torch._ops.OpOverload
+DATA_DEPENDENT_ERRORS = (GuardOnDataDependentSymNode, DataDependentOutputException, DynamicOutputShapeException)
+without_torch_function = torch._C.DisableTorchFunctionSubclass
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+
+
+@contextmanager
+def tracing(fake_mode: FakeTensorMode) -> Iterator[None]:
+    """Run on fake tensors, with dropout and batch norm as functional ops and libraries on their traceable paths."""
+    session = getattr(torch.compiler, "_compile_session_context", nullcontext)
+    with fake_mode, enable_python_dispatcher(), session(), torch.autograd.set_multithreading_enabled(False):
+        yield
+
+
+def new_size(shape_env: ShapeEnv, name: str, hint: int) -> torch.SymInt:
+    source = ConstantSource(name)
+    symbol = shape_env.create_symbol(hint, source, DimDynamic.DYNAMIC)
+    size = shape_env.create_symintnode(symbol, hint=hint, source=source)
+    assert isinstance(size, torch.SymInt)
+    return size
+
+
+def latest_autograd_node_number() -> int:
+    return torch.autograd._get_sequence_nr() - 1
+
+
+def running_autograd_node_number() -> int | None:
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def will_accumulate(leaf: torch.Tensor) -> bool | None:
+    """Whether the running backward updates `leaf.grad`; None if `torch.autograd.grad` asked for that gradient."""
+    try:
+        return torch._C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(leaf).node)  # type: ignore[attr-defined]
+    except RuntimeError:
+        return None
+
+
+def wrapper_tensor(cls: type, shape: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    """An instance of a tensor subclass that has a shape and no storage."""
+    return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+
+
+def gradient_hooks(tensor: torch.Tensor) -> int:
+    return len(tensor._backward_hooks or ()) + len(tensor._post_accumulate_grad_hooks or ())

@@ -1,0 +1,125 @@
+"""Devices and the links between them."""
+
+import difflib
+import os
+import re
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import psutil
+import torch
+
+from autopar.errors import StrategyError
+from autopar.ir.mesh import Axis, Mesh
+
+GIB = 2**30
+_MOST_DEVICES = 2**20
+RESERVE = 0.1
+"""The share of a device's memory left for its context, NCCL's buffers and the allocator's fragmentation."""
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    memory_bytes: int
+    memory_bytes_per_second: float
+    flops_16: float
+    """Sustained FLOP/s of a large matrix product in bf16 or fp16; the next two in fp32 and fp64."""
+    flops_32: float
+    flops_64: float
+    op_seconds: float = 5e-6
+    """The fixed cost of launching one op."""
+
+    def flops(self, dtype: torch.dtype) -> float:
+        return {8: self.flops_64, 4: self.flops_32}.get(dtype.itemsize, self.flops_16)
+
+
+@dataclass(frozen=True)
+class Link:
+    latency_seconds: float
+    """Per collective."""
+    hop_seconds: float
+    """Per rank that a ring passes through."""
+    bytes_per_second: float
+    """One way: per device inside a node, per node between nodes."""
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """Identical devices, `devices_per_node` to a node. Get one from `Cluster.load`."""
+
+    device: Device
+    devices: int
+    devices_per_node: int
+    within_node: Link
+    between_nodes: Link
+    backend: Literal["nccl", "gloo"] = "nccl"
+
+    @staticmethod
+    def load(preset_or_path: "str | os.PathLike[str] | Cluster") -> "Cluster":
+        """A preset such as `"64xa100-80gb"`, or `"2xcpu"` for ranks on this host."""
+        if isinstance(preset_or_path, Cluster):
+            return preset_or_path
+        match = re.fullmatch(r"(?:(\d{1,9})\s*x\s*)?(.*)", str(preset_or_path).strip().lower(), re.DOTALL)
+        assert match
+        devices, name = int(match[1] or 1), _SHORT_NAMES.get(match[2], match[2])
+        if not 1 <= devices <= _MOST_DEVICES:
+            raise StrategyError(f"A cluster has 1 to {_MOST_DEVICES} devices, not {devices}.")
+        if name == "cpu":
+            return this_host(torch.device("cpu"), devices, devices)
+        if name not in _PRESETS:
+            near = difflib.get_close_matches(name, _PRESETS, n=1)
+            raise StrategyError(
+                f"Unknown cluster {str(preset_or_path)!r}. {f'Did you mean {devices}x{near[0]}? ' if near else ''}"
+                f"Write a count and one of cpu, {', '.join(_PRESETS)}, as in 8xh100-80gb."
+            )
+        return replace(_PRESETS[name], devices=devices)
+
+    @property
+    def usable_bytes(self) -> int:
+        return int(self.device.memory_bytes * (1 - RESERVE))
+
+    def link(self, mesh: Mesh, axis: Axis) -> Link:
+        """The slowest link in a ring along `axis`, with one ring's share of its bandwidth."""
+        stride, per_node = mesh.stride(axis), self.devices_per_node
+        span = stride * mesh.size(axis)
+        if mesh.world_size <= per_node or per_node % span == 0:
+            return self.within_node
+        rings_per_node = min(stride, per_node)
+        shared = min(self.between_nodes.bytes_per_second / rings_per_node, self.within_node.bytes_per_second)
+        return replace(self.between_nodes, bytes_per_second=shared)
+
+
+def _node(name: str, gib: int, memory: float, tflops: tuple[float, float, float], nvlink: float, gbps: int) -> Cluster:
+    """From vendor figures. Kernels reach about 85% of the memory bandwidth and NCCL about 77% of a link's."""
+    flops_16, flops_32, flops_64 = (each * 1e12 for each in tflops)
+    device = Device(name, gib * GIB, 0.85 * memory * 1e9, flops_16, flops_32, flops_64)
+    return Cluster(device, 8, 8, Link(15e-6, 3e-6, 0.77 * nvlink * 1e9), Link(30e-6, 5e-6, 0.77 * gbps * 1e9 / 8))
+
+
+_PRESETS = {
+    each.device.name: each
+    for each in (
+        _node("v100-32gb", 32, 900, (100, 14, 7), 150, 400),
+        _node("a100-40gb", 40, 1555, (271, 18, 18), 300, 1600),
+        _node("a100-80gb", 80, 2039, (271, 18, 18), 300, 1600),
+        _node("h100-80gb", 80, 3350, (795, 54, 54), 450, 3200),
+        _node("h200-141gb", 140, 4800, (795, 54, 54), 450, 3200),
+        _node("b200-180gb", 178, 8000, (1745, 64, 32), 900, 3200),
+    )
+}
+_SHORT_NAMES = {name.partition("-")[0]: name for name in _PRESETS}
+
+
+def this_host(device: torch.device, ranks: int, local_ranks: int) -> Cluster:
+    """The machines of a running job, with the memory that is free now. Speeds are typical ones, not measured."""
+    if device.type == "cuda":
+        name = torch.cuda.get_device_name(device).lower()
+        preset = _PRESETS[next((full for short, full in _SHORT_NAMES.items() if short in name), "a100-80gb")]
+        free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+        gpu = replace(preset.device, name=name, memory_bytes=free)
+        return replace(preset, device=gpu, devices=ranks, devices_per_node=local_ranks)
+    threads = min(torch.get_num_threads(), (os.cpu_count() or 1) / local_ranks)
+    memory = psutil.virtual_memory().available // local_ranks
+    cpu = Device("cpu", memory, 15e9, 50e9 * threads, 100e9 * threads, 50e9 * threads)
+    return Cluster(cpu, ranks, local_ranks, Link(100e-6, 50e-6, 2e9), Link(200e-6, 100e-6, 1e9), "gloo")

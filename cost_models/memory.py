@@ -1,0 +1,90 @@
+"""Memory over one step, from the liveness of storages."""
+
+import operator
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Literal, TypeAlias
+
+from torch import fx
+
+from autopar.cost_models.communication import scratch_bytes
+from autopar.cost_models.sizes import Sizes
+from autopar.ir import ops
+from autopar.ir.collectives import collective
+from autopar.ir.facts import Size, TensorType, facts
+from autopar.ir.program import Program
+
+Kind: TypeAlias = Literal["activations", "gradients", "communication"]
+
+
+@dataclass(eq=False)
+class Storage:
+    """An allocation, alive from the node at position `first` to the one at `last`."""
+
+    nbytes: Size
+    kind: Kind
+    first: int
+    last: int
+
+
+def storages(program: Program, backend: str) -> list[Storage]:
+    """Every allocation of a step other than weights and optimizer state.
+
+    The caller is taken to hold the inputs and the results until the step ends.
+    """
+    nodes = list(program.nodes)
+    everything: list[Storage] = []
+    held: dict[fx.Node, list[Storage | None]] = {}
+
+    def allocate(nbytes: Size, kind: Kind, position: int) -> Storage:
+        everything.append(Storage(nbytes, kind, position, position))
+        return everything[-1]
+
+    for position, node in enumerate(nodes):
+        known = facts(node)
+        lasting = node.target in (ops.result, ops.gradient, ops.keep_gradients, ops.defer_gradients)
+        for storage in filter(None, (each for source in node.all_input_nodes for each in held[source])):
+            storage.last = len(nodes) if lasting else max(storage.last, position)
+            if lasting and node.target is not ops.result:
+                storage.kind = "gradients"
+        values = known.value if isinstance(known.value, tuple) else (known.value,)
+        if node.target is ops.stored_weights or (known.origin and known.origin.kind == "parameter"):
+            held[node] = []
+        elif node.target is operator.getitem and not ops.is_view(ops.operand(node)):
+            held[node] = [held[ops.operand(node)][ops.literal(node)]]
+        elif ops.is_view(node):
+            held[node] = held[ops.operand(node)]
+        elif node.target in ops.STARTS:
+            scratch = scratch_bytes(collective(program, node, program.rank), program.mesh, program.rank, backend)
+            fresh = None if known.value is None else allocate(known.value.nbytes, "communication", position)
+            held[node] = [fresh, allocate(scratch, "communication", position), *held[ops.operand(node)]]
+        elif node.target is ops.wait:
+            fresh, _, *argument = held[ops.operand(node)]
+            held[node] = [fresh] if fresh else argument
+        else:
+            kind: Kind = "gradients" if node.target is ops.open_bucket else "activations"
+            held[node] = [
+                allocate(each.nbytes, kind, position) if isinstance(each, TensorType) else None for each in values
+            ]
+            if known.origin and (node.users or known.origin.kind == "tensor"):
+                everything[-1].last = len(nodes)
+    return everything
+
+
+def live_bytes(allocations: list[Storage], positions: int, sizes: Sizes) -> list[int]:
+    """The bytes alive at each position."""
+    change = [0] * (positions + 2)
+    for storage in allocations:
+        nbytes = sizes(storage.nbytes)
+        change[storage.first] += nbytes
+        change[storage.last + 1] -= nbytes
+    return list(accumulate(change))[: positions + 1]
+
+
+def live_at(allocations: list[Storage], position: int) -> dict[Kind, Size]:
+    """The bytes alive at one position by kind, as expressions of the symbolic sizes."""
+    totals: dict[Kind, Size] = {"gradients": 0, "activations": 0, "communication": 0}
+    for storage in allocations:
+        if storage.first <= position <= storage.last:
+            totals[storage.kind] += storage.nbytes
+    return totals

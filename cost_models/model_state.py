@@ -1,0 +1,38 @@
+"""The bytes of weights, gradients and optimizer state that one rank holds."""
+
+from dataclasses import dataclass
+
+from autopar.cost_models.optimizers import OptimizerCost
+from autopar.ir.program import Program
+
+
+@dataclass(frozen=True)
+class ModelState:
+    weight_bytes: int
+    gradient_bytes: int
+    """What is left after backward."""
+    optimizer_bytes: int
+    largest_owned_bytes: int
+
+    @property
+    def total_bytes(self) -> int:
+        return self.weight_bytes + self.gradient_bytes + self.optimizer_bytes
+
+
+def model_state(program: Program, optimizer: OptimizerCost, index: int) -> ModelState:
+    """For the rank at `index` in its shard group."""
+    stored, owned = 0, []
+    if program.partition is None:
+        stored = sum(parameter.nbytes for parameter in program.parameters)
+        owned = [(parameter, parameter.shape) for parameter in program.parameters]
+    for segment in program.partition.segments if program.partition else ():
+        bucket, ranks = segment.bucket, program.mesh.shard
+        share = bucket.share(index, ranks)
+        stored += (len(share) if segment.stage == 3 else bucket.numel) * bucket.dtype.itemsize
+        for slot in bucket.slots if share else ():
+            parameter, numel = program.parameters[slot.parameter], len(bucket.owned(slot, index, ranks))
+            owned.append((parameter, parameter.shape if numel == slot.numel else (numel,)))
+    trained = [(each.dtype.itemsize, shape, each.numel) for each, shape in owned if each.trainable]
+    sizes = [itemsize * (shape[0] if len(shape) == 1 else numel) for itemsize, shape, numel in trained]
+    state = sum(itemsize * optimizer.state_numel(shape) for itemsize, shape, _ in trained)
+    return ModelState(stored, sum(sizes), state, max(sizes, default=0))

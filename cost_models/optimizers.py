@@ -1,0 +1,45 @@
+"""What is known about an optimizer from its name."""
+
+import math
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class OptimizerCost:
+    copies: int
+    """State tensors of the parameter's size."""
+    elementwise: bool = True
+    """Whether updating the parts of a tensor separately gives the same result."""
+    factored: bool = False
+    """Whether a matrix has only row and column statistics."""
+    temporaries: int = 2
+    """Tensors of the parameter's size that exist while it is updated."""
+
+    def state_numel(self, shape: tuple[int, ...]) -> int:
+        if self.factored and len(shape) > 1:
+            return math.prod(shape[:-2]) * (shape[-1] + shape[-2])
+        return self.copies * math.prod(shape)
+
+
+OPTIMIZERS = {
+    "adadelta": OptimizerCost(2),
+    "adafactor": OptimizerCost(1, elementwise=False, factored=True),
+    "adagrad": OptimizerCost(1),
+    "adam": OptimizerCost(2),
+    "adamax": OptimizerCost(2),
+    "adamw": OptimizerCost(2),
+    "asgd": OptimizerCost(1),
+    "lion": OptimizerCost(1),
+    "muon": OptimizerCost(1, elementwise=False),
+    "nadam": OptimizerCost(2),
+    "radam": OptimizerCost(2),
+    "rmsprop": OptimizerCost(1),
+    "rprop": OptimizerCost(2),
+    "sgd": OptimizerCost(0, temporaries=0),
+    "sgd-momentum": OptimizerCost(1, temporaries=0),
+}
+
+
+def optimizer_cost(name: str | None) -> OptimizerCost:
+    """An optimizer that was not named is priced as Adam, and not trusted with parts of a tensor."""
+    return OptimizerCost(2, elementwise=False) if name is None else OPTIMIZERS[name]

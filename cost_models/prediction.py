@@ -1,0 +1,105 @@
+"""The time and memory of one training step of a program."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import sympy
+from torch import fx
+
+from autopar.cost_models import communication, compute, memory
+from autopar.cost_models.hardware import Cluster
+from autopar.cost_models.model_state import ModelState, model_state
+from autopar.cost_models.optimizers import OptimizerCost
+from autopar.cost_models.sizes import Sizes
+from autopar.cost_models.timeline import Event, Start, Timeline, Wait, simulate
+from autopar.ir import ops
+from autopar.ir.collectives import Collective, collective
+from autopar.ir.facts import facts
+from autopar.ir.listing import format_bytes, format_seconds
+from autopar.ir.program import Program
+from autopar.ir.specialise import specialise
+
+
+@dataclass(frozen=True)
+class Prediction:
+    timeline: Timeline
+    memory_bytes: dict[str, int]
+    """At the peak, by kind."""
+    state: ModelState
+    sent_bytes: int
+    collectives: int
+
+    @property
+    def step_seconds(self) -> float:
+        return self.timeline.seconds
+
+    @property
+    def peak_bytes(self) -> int:
+        return sum(self.memory_bytes.values())
+
+    def __str__(self) -> str:
+        kinds = ", ".join(f"{kind} {format_bytes(count)}" for kind, count in self.memory_bytes.items() if count)
+        return (
+            f"step {format_seconds(self.step_seconds)}, of which {format_seconds(self.timeline.exposed_seconds)} waits "
+            f"for {self.collectives} collectives that send {format_bytes(self.sent_bytes)}\n"
+            f"peak {format_bytes(self.peak_bytes)}: {kinds}"
+        )
+
+
+class CostModel:
+    """Prices the nodes and collectives of programs on one cluster, at one batch and sequence size."""
+
+    def __init__(self, cluster: Cluster, optimizer: OptimizerCost, sizes: Mapping[sympy.Symbol, int]) -> None:
+        self.cluster, self.optimizer, self.sizes = cluster, optimizer, Sizes(sizes)
+        self._collectives: dict[object, float] = {}
+        self._nodes: dict[object, float] = {}
+
+    def node_seconds(self, node: fx.Node) -> float:
+        inputs = tuple(facts(each).value for each in node.all_input_nodes)
+        flags = tuple(each for each in (*node.args, *node.kwargs.values()) if isinstance(each, bool))
+        key = (node.target, facts(node).value, inputs, flags)
+        if key not in self._nodes:
+            self._nodes[key] = compute.seconds(compute.work(node), self.cluster.device, self.sizes)
+        return self._nodes[key]
+
+    def collective_seconds(self, call: Collective, program: Program) -> float:
+        key = (call.kind, call.axis, self.sizes(call.nbytes), program.mesh)
+        if key not in self._collectives:
+            concrete = Collective(call.kind, call.axis, key[2], call.root)
+            self._collectives[key] = float(communication.seconds(concrete, program.mesh, self.cluster))
+        return self._collectives[key]
+
+    def predict(self, program: Program) -> Prediction:
+        """For the program's own rank, in a steady step with one backward."""
+        if program.expected_results != set(program.placeholders("tangent")):
+            program = specialise(program, program.expected_results)
+        state = model_state(program, self.optimizer, program.mesh.index("shard", program.rank))
+        calls = {node: collective(program, node, program.rank) for node in program.nodes if node.target in ops.STARTS}
+        sent = sum(communication.sent_bytes(call, program.mesh) for call in calls.values())
+        timeline = simulate(self._events(program, calls, state), self.cluster.backend)
+        return Prediction(timeline, self._peak(program, state), state, self.sizes(sent), len(calls))
+
+    def _events(self, program: Program, calls: dict[fx.Node, Collective], state: ModelState) -> Iterator[Event]:
+        for phase in ("forward", "backward", "update"):
+            if phase == "update" and program.trains:
+                moved = 3 * state.gradient_bytes + 2 * state.optimizer_bytes
+                yield compute.seconds(compute.Work(moved_bytes=moved), self.cluster.device, self.sizes)
+            for node in program.phase(phase):
+                if node in calls:
+                    yield Start(node, calls[node].axis, self.collective_seconds(calls[node], program))
+                else:
+                    yield Wait(node.args[0]) if node.target is ops.wait else self.node_seconds(node)
+
+    def _peak(self, program: Program, state: ModelState) -> dict[str, int]:
+        allocations = memory.storages(program, self.cluster.backend)
+        end = len(program.graph.nodes)
+        if program.trains:
+            # On a GPU torch's optimizers update all tensors at once, and on a CPU one at a time.
+            temporary = min(self.optimizer.temporaries, 1) * state.gradient_bytes
+            if self.cluster.backend == "gloo":
+                temporary = self.optimizer.temporaries * state.largest_owned_bytes
+            allocations.append(memory.Storage(temporary, "activations", end, end))
+        live = memory.live_bytes(allocations, end, self.sizes)
+        at_peak = memory.live_at(allocations, live.index(max(live)))
+        lasting = {"weights": state.weight_bytes, "optimizer": state.optimizer_bytes}
+        return lasting | {kind: self.sizes(nbytes) for kind, nbytes in at_peak.items()}

@@ -1,0 +1,52 @@
+"""Compute and communication side by side: how long a step takes once they overlap."""
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+
+@dataclass(frozen=True)
+class Start:
+    key: Hashable
+    stream: Hashable
+    """Collectives on one stream run one after another."""
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Wait:
+    key: Hashable
+
+
+Event: TypeAlias = float | Start | Wait
+"""A float is that many seconds of compute."""
+
+
+@dataclass(frozen=True)
+class Timeline:
+    seconds: float
+    compute_seconds: float
+    communication_seconds: float
+
+    @property
+    def exposed_seconds(self) -> float:
+        return self.seconds - self.compute_seconds
+
+
+def simulate(events: Iterable[Event], backend: str) -> Timeline:
+    # Gloo moves bytes with the cores that compute, so only part of a collective runs behind compute for free.
+    stolen = 0.5 if backend == "gloo" else 0.0
+    now = computing = communicating = 0.0
+    free: dict[Hashable, float] = {}
+    done: dict[Hashable, float] = {}
+    for event in events:
+        if isinstance(event, Start):
+            done[event.key] = free[event.stream] = max(now, free.get(event.stream, 0.0)) + event.seconds
+            communicating += event.seconds
+            now += stolen * event.seconds
+        elif isinstance(event, Wait):
+            now = max(now, done[event.key])
+        else:
+            now += event
+            computing += event
+    return Timeline(now, computing, communicating)

@@ -1,0 +1,43 @@
+"""Move gradients and weights between data-parallel ranks in flat buckets, behind compute.
+
+Before:  y = mm(x, w1); ...; gradient(g2); gradient(g1); gradient(g0)
+After:   start_gather(next); w1 = weight(wait(this)); y = mm(x, w1); ...     stage 3, and again in backward
+         write(g2); write(g1); start_reduce([g1 g2] -> rank 1); ...; wait
+         update: start_gather([w1 w2] from rank 1); wait                     stages 1 and 2
+
+Afterwards every gradient is in exactly one bucket, and all ranks start buckets in one order, whatever they traced.
+"""
+
+from dataclasses import replace
+
+from autopar.ir.listing import format_bytes
+from autopar.ir.program import Program
+from autopar.ir.sharding import Schedule
+from autopar.passes.bucket_communication.placement import Timing, schedule_for
+from autopar.passes.bucket_communication.rewrite import rewrite
+from autopar.passes.bucket_sizes import candidate_sizes
+from autopar.passes.context import Context
+
+
+def bucket_communication(program: Program, context: Context) -> Program:
+    timing = Timing(program)
+    schedule = context.settled.schedule or _choose(program, timing, context)
+    return replace(program, graph=rewrite(program, schedule, timing), schedule=schedule)
+
+
+def _choose(program: Program, timing: Timing, context: Context) -> Schedule:
+    assert program.partition
+    if program.partition.bucket_bytes is not None:
+        size = program.partition.bucket_bytes
+    elif program.mesh.size("dp") == 1:
+        # Nothing travels, and a buffer per tensor is allocated no earlier than eager would.
+        return schedule_for(program, timing, 0)
+    else:
+        sizes = candidate_sizes(program, context.strategy)
+        seconds = {each: timing.step_seconds(schedule_for(program, timing, each), context.costs) for each in sizes}
+        size = context.choose("bucket size", seconds, {each: format_bytes(each) for each in sizes})
+    schedule = schedule_for(program, timing, size)
+    regathers = sum(kind == "gather" for kind, _ in schedule.backward)
+    gathers = f", {len(schedule.forward)} gathers in forward and {regathers} in backward" if schedule.forward else ""
+    context.record("buckets", f"{len(schedule.gradients)} of gradients{gathers}")
+    return schedule

@@ -1,0 +1,220 @@
+"""Decide the buckets and their order, and where in a particular trace each starts and is waited for.
+
+A position is an index into the trace's nodes: an action at position p happens just before node p.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, groupby
+from typing import Literal, TypeAlias
+
+from torch import fx
+
+from autopar.cost_models.prediction import CostModel
+from autopar.cost_models.timeline import Event, Start, Wait, simulate
+from autopar.ir import ops
+from autopar.ir.collectives import gather_of, reduction_of, replica_sum_of
+from autopar.ir.facts import Phase, facts
+from autopar.ir.program import Program
+from autopar.ir.sharding import Bucket, Schedule, Segment, pack
+from autopar.passes.bucket_sizes import runs_within
+
+Verb: TypeAlias = Literal["gather", "gathered", "reduce", "reduced", "sum_replicas", "summed", "keep"]
+
+
+@dataclass(frozen=True)
+class Action:
+    """A start (`gather`), its wait (`gathered`), or the hand-over of finished gradients (`keep`)."""
+
+    position: int
+    verb: Verb
+    bucket: int
+
+
+class Timing:
+    """When one trace needs each parameter and finishes each gradient."""
+
+    def __init__(self, program: Program) -> None:
+        assert program.partition
+        self.program, self.partition = program, program.partition
+        self.nodes = list(program.nodes)
+        self.position = {node: position for position, node in enumerate(self.nodes)}
+        backward = len(program.phase("forward"))
+        self.span: dict[Phase, range] = {"forward": range(backward), "backward": range(backward, len(self.nodes))}
+        self.views_of: dict[fx.Node, int] = {node: index for index, node in program.placeholders("parameter").items()}
+        """The parameter that each placeholder, or view of one, shows."""
+        self.needed: dict[Phase, dict[int, int]] = {"forward": {}, "backward": {}}
+        for position, node in enumerate(self.nodes):
+            for source in node.all_input_nodes:
+                if source in self.views_of:
+                    self.needed[facts(node).phase].setdefault(self.views_of[source], position)
+            if ops.is_view(node) and ops.operand(node) in self.views_of:
+                self.views_of[node] = self.views_of[ops.operand(node)]
+        self.finished = {
+            ops.literal(sink): max(self.position[ops.operand(sink)] + 1, backward)
+            for sink in program.calls(ops.gradient)
+        }
+        self._elapsed: list[float] = []
+
+    def need(self, phase: Phase, bucket: Bucket) -> int | None:
+        return min((self.needed[phase][each] for each in bucket.parameters if each in self.needed[phase]), default=None)
+
+    def ready(self, bucket: Bucket) -> int | None:
+        return max((self.finished[each] for each in bucket.parameters if each in self.finished), default=None)
+
+    def gathers(self, phase: Phase, schedule: Schedule, order: Sequence[int]) -> list[tuple[int, int]]:
+        """The start and the wait of each gather: it starts when the one before it is needed."""
+        span = self.span[phase]
+        needs = [span.stop if (need := self.need(phase, schedule.weights[each])) is None else need for each in order]
+        waits = list(accumulate(reversed(needs), min))[::-1]
+        return list(zip([span.start, *waits], waits, strict=False))
+
+    def forward(self, schedule: Schedule) -> list[Action]:
+        return _in_order(
+            list(self._gather_actions(schedule.forward, self.gathers("forward", schedule, schedule.forward)))
+        )
+
+    @staticmethod
+    def _gather_actions(order: Sequence[int], places: Sequence[tuple[int, int]]) -> Iterator[Action]:
+        for index, bucket in enumerate(order):
+            if index == 0:
+                yield Action(places[0][0], "gather", bucket)
+            if index + 1 < len(order):
+                yield Action(places[index + 1][0], "gather", order[index + 1])
+            yield Action(places[index][1], "gathered", bucket)
+
+    def backward(self, schedule: Schedule) -> list[Action]:
+        """Each start as early as this trace and the agreed order allow."""
+        mesh, span = self.program.mesh, self.span["backward"]
+        regathers = [bucket for kind, bucket in schedule.backward if kind == "gather"]
+        places = dict(zip(regathers, self.gathers("backward", schedule, regathers), strict=True))
+        actions: list[Action] = []
+        last: list[Action] = []
+        in_flight: list[int] = []
+
+        def finish(bucket: int, position: int) -> None:
+            if mesh.shard > 1:
+                actions.append(Action(position, "reduced", bucket))
+            if mesh.replica > 1:
+                actions.append(Action(position, "sum_replicas", bucket))
+                last.append(Action(span.stop, "summed", bucket))
+            (last if mesh.replica > 1 else actions).append(
+                Action(span.stop if mesh.replica > 1 else position, "keep", bucket)
+            )
+
+        position = span.start
+        for kind, index in schedule.backward:
+            if kind == "gather":
+                position = max(position, places[index][0])
+                actions += [
+                    Action(position, "gather", index),
+                    Action(max(position, places[index][1]), "gathered", index),
+                ]
+                continue
+            bucket = schedule.gradients[index]
+            position = max(position, self.ready(bucket) or span.start)
+            if mesh.shard == 1:
+                finish(index, position)
+                continue
+            actions.append(Action(position, "reduce", index))
+            in_flight.append(index)
+            # A rank frees a bucket at its wait, so from stage 2 on only about two may be on their way.
+            allowed = 2 * schedule.bucket_bytes if self.partition.stage(bucket) >= 2 else math.inf
+            while len(in_flight) > 1 and sum(schedule.gradients[each].nbytes for each in in_flight) > allowed:
+                finish(in_flight.pop(0), position)
+        for index in in_flight:
+            finish(index, span.stop)
+        return _in_order(actions + last)
+
+    def step_seconds(self, schedule: Schedule, costs: CostModel) -> float:
+        if not self._elapsed:
+            self._elapsed = [0.0, *accumulate(map(costs.node_seconds, self.nodes))]
+        program = self.program
+        events: list[Event] = []
+        position = 0
+        for action in (*self.forward(schedule), *self.backward(schedule)):
+            events.append(self._elapsed[action.position] - self._elapsed[position])
+            position = action.position
+            if action.verb in _WAITS:
+                events.append(Wait((_WAITS[action.verb], action.bucket)))
+            elif action.verb != "keep":
+                if action.verb == "gather":
+                    call = gather_of(schedule.weights[action.bucket])
+                else:
+                    bucket = schedule.gradients[action.bucket]
+                    call = (
+                        reduction_of(bucket)
+                        if action.verb == "reduce"
+                        else replica_sum_of(bucket, program.mesh, program.rank)
+                    )
+                events.append(Start((action.verb, action.bucket), call.axis, costs.collective_seconds(call, program)))
+        events.append(self._elapsed[-1] - self._elapsed[position])
+        exchanged = (gather_of(schedule.weights[each]) for each in exchanged_buckets(program, schedule))
+        events += [costs.collective_seconds(call, program) for call in exchanged]
+        return simulate(events, costs.cluster.backend).seconds
+
+
+_WAITS: dict[Verb, Verb] = {"gathered": "gather", "reduced": "reduce", "summed": "sum_replicas"}
+
+
+def _in_order(actions: list[Action]) -> list[Action]:
+    return sorted(actions, key=lambda action: action.position)
+
+
+def exchanged_buckets(program: Program, schedule: Schedule) -> list[int]:
+    """The weight buckets that an optimizer step changes and that all ranks store."""
+    assert program.partition
+    return [
+        index
+        for index, bucket in enumerate(schedule.weights)
+        if program.partition.stage(bucket) in (1, 2)
+        and any(program.parameters[each].trainable for each in bucket.parameters)
+    ]
+
+
+def schedule_for(program: Program, timing: Timing, bucket_bytes: int) -> Schedule:
+    """Buckets in the order in which this trace needs or finishes them.
+
+    Parameters that this trace does not use travel too, next to their neighbours: another rank's trace may use them.
+    """
+    segments = timing.partition.segments
+    weights = tuple(
+        each for segment in segments if segment.stage for each in _buckets(program, segment, bucket_bytes, False)
+    )
+    gradients = tuple(each for segment in segments for each in _buckets(program, segment, bucket_bytes, True))
+    sharded = [index for index, bucket in enumerate(weights) if timing.partition.stage(bucket) == 3]
+    needs = _fill_gaps([timing.need("forward", weights[each]) for each in sharded])
+    forward = tuple(bucket for _, bucket in sorted(zip(needs, sharded, strict=True)))
+    if not program.trains:
+        return Schedule(bucket_bytes, weights, (), forward, ())
+
+    again = sorted((need, each) for each in sharded if (need := timing.need("backward", weights[each])) is not None)
+    starts = [timing.span["backward"].start, *(need for need, _ in again)]
+    ready = _fill_gaps([timing.ready(bucket) for bucket in gradients])
+    entries: list[tuple[int, Literal["gather", "reduce"], int]]
+    entries = [(start, "gather", bucket) for start, (_, bucket) in zip(starts, again, strict=False)]
+    entries += [(position, "reduce", bucket) for bucket, position in reversed(list(enumerate(ready)))]
+    backward = tuple((kind, bucket) for _, kind, bucket in sorted(entries, key=lambda entry: entry[0]))
+    return Schedule(bucket_bytes, weights, gradients, forward, backward)
+
+
+def _fill_gaps(positions: list[int | None]) -> list[int]:
+    """Each None takes the value before it."""
+    return list(accumulate(positions, lambda before, own: before if own is None else own, initial=0))[1:]  # type: ignore[arg-type]
+
+
+def _buckets(program: Program, segment: Segment, limit_bytes: int, trainable_only: bool) -> Iterator[Bucket]:
+    whole = segment.bucket
+
+    def travels(index: int) -> bool:
+        return program.parameters[index].trainable or not trainable_only
+
+    if whole.owner is None:
+        if any(map(travels, whole.parameters)):
+            yield whole
+        return
+    for wanted, stretch in groupby(whole.parameters, travels):
+        for run in runs_within(program, stretch, limit_bytes) if wanted else ():
+            numels = {index: program.parameters[index].numel for index in run}
+            yield pack(numels, whole.dtype, whole.owner, program.mesh.shard)

@@ -1,0 +1,137 @@
+"""Write a schedule's gathers and reductions into a graph."""
+
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any
+
+from torch import fx
+
+from autopar.ir import ops
+from autopar.ir.facts import Facts, Phase, TensorType, facts
+from autopar.ir.program import Builder, Program
+from autopar.ir.sharding import Bucket, Schedule
+from autopar.passes.bucket_communication.placement import Action, Timing, exchanged_buckets
+
+
+def rewrite(program: Program, schedule: Schedule, timing: Timing) -> fx.Graph:
+    writer = _Writer(program, schedule, timing)
+    writer.copy_phase("forward", timing.forward(schedule))
+    if program.trains:
+        writer.copy_phase("backward", timing.backward(schedule))
+        writer.exchange_weights(exchanged_buckets(program, schedule))
+    return writer.builder.finish()
+
+
+class _Writer:
+    def __init__(self, program: Program, schedule: Schedule, timing: Timing) -> None:
+        self.program, self.schedule, self.timing = program, schedule, timing
+        self.builder = Builder()
+        self.phase: Phase = "forward"
+        self.weight_bucket = {each: index for index in schedule.forward for each in schedule.weights[index].parameters}
+        self.gradient_bucket = {each: i for i, bucket in enumerate(schedule.gradients) for each in bucket.parameters}
+        self.weights: dict[int, fx.Node] = {}
+        """Per weight bucket, the latest gather that has arrived."""
+        self.gathers: dict[int, fx.Node] = {}
+        self.gradients: dict[int, fx.Node] = {}
+        """Per gradient bucket, its latest node: the open buffer, a start or a wait."""
+        self.views: dict[tuple[fx.Node, fx.Node], fx.Node] = {}
+
+    def copy_phase(self, phase: Phase, actions: list[Action]) -> None:
+        self.phase = phase
+        span = self.timing.span[phase]
+        actions_at, sinks_at = defaultdict(list), defaultdict(list)
+        for action in actions:
+            actions_at[action.position].append(action)
+        for sink in self.program.calls(ops.gradient) if phase == "backward" else ():
+            sinks_at[self.timing.finished[ops.literal(sink)]].append(sink)
+        for position in range(span.start, span.stop + 1):
+            for sink in sinks_at[position]:
+                self._write_gradient(sink)
+            for action in actions_at[position]:
+                getattr(self, f"_{action.verb}")(action.bucket)
+            if position in span:
+                node = self.timing.nodes[position]
+                if node.target is not ops.gradient and not self._is_gathered(node):
+                    self.builder.copy(node, self._lookup)
+
+    def _is_gathered(self, node: fx.Node) -> bool:
+        return self.timing.views_of.get(node) in self.weight_bucket
+
+    def _lookup(self, node: fx.Node) -> fx.Node:
+        """Views of a sharded weight are taken anew from each gather, so that none keeps an earlier one alive.
+
+        If this trace needs a weight in backward before the agreed order brings it, that is the forward's gather.
+        """
+        if not self._is_gathered(node):
+            return self.builder.copies[node]
+        parameter = self.timing.views_of[node]
+        flat = self.weights[self.weight_bucket[parameter]]
+        if (node, flat) not in self.views:
+            if node.op == "placeholder":
+                known = replace(facts(node), phase=self.phase, origin=None, dp="replicated")
+                view = self.builder.call(
+                    ops.weight, (flat, self.weight_bucket[parameter], parameter), known, name=node.name
+                )
+            else:
+                view = self.builder.clone(node, self._lookup, phase=self.phase)
+            self.views[node, flat] = view
+        return self.views[node, flat]
+
+    def _call(self, target: Any, *args: Any, value: TensorType | None = None, dp: Any = "split") -> fx.Node:
+        return self.builder.call(target, args, Facts(value, self.phase, dp=dp))
+
+    def _share(self, bucket: Bucket) -> TensorType:
+        mesh = self.program.mesh
+        return TensorType((len(bucket.share(mesh.index("shard", self.program.rank), mesh.shard)),), bucket.dtype)
+
+    def _gather(self, index: int) -> None:
+        bucket = self.schedule.weights[index]
+        whole = TensorType((bucket.numel,), bucket.dtype)
+        stored = self._share(bucket) if self.timing.partition.stage(bucket) == 3 else whole
+        source = self._call(ops.stored_weights, index, value=stored)
+        self.gathers[index] = self._call(ops.start_gather, source, index, value=None if stored == whole else whole)
+
+    def _gathered(self, index: int) -> None:
+        bucket = self.schedule.weights[index]
+        whole = TensorType((bucket.numel,), bucket.dtype)
+        self.weights[index] = self._call(ops.wait, self.gathers[index], value=whole, dp="replicated")
+
+    def _opened(self, index: int) -> fx.Node:
+        if index not in self.gradients:
+            bucket = self.schedule.gradients[index]
+            self.gradients[index] = self._call(
+                ops.open_bucket, index, value=TensorType((bucket.numel,), bucket.dtype), dp="partial"
+            )
+        return self.gradients[index]
+
+    def _write_gradient(self, sink: fx.Node) -> None:
+        parameter = ops.literal(sink)
+        flat = self._opened(self.gradient_bucket[parameter])
+        self.builder.call(ops.write_gradient, (flat, self._lookup(ops.operand(sink)), parameter), facts(sink))
+
+    def _reduce(self, index: int) -> None:
+        flat, share = self._opened(index), self._share(self.schedule.gradients[index])
+        self.gradients[index] = self._call(
+            ops.start_reduce, flat, index, value=None if share == facts(flat).value else share
+        )
+
+    def _reduced(self, index: int) -> None:
+        self.gradients[index] = self._call(
+            ops.wait, self.gradients[index], value=self._share(self.schedule.gradients[index])
+        )
+
+    def _sum_replicas(self, index: int) -> None:
+        self.gradients[index] = self._call(ops.start_replica_sum, self._opened(index), index)
+
+    _summed = _reduced
+
+    def _keep(self, index: int) -> None:
+        self._call(ops.keep_gradients, self._opened(index), index)
+
+    def exchange_weights(self, buckets: list[int]) -> None:
+        self.phase = "update"
+        for index in buckets:
+            self._gather(index)
+        for index in buckets:
+            self._gathered(index)
+            self._call(ops.keep_weights, self.weights[index], index)

@@ -1,0 +1,52 @@
+"""What a pass may consult, and where it records what it decided."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from autopar.cost_models.prediction import CostModel
+from autopar.ir.listing import format_seconds
+from autopar.ir.sharding import Partition, Schedule
+from autopar.strategy import Strategy
+
+Option = TypeVar("Option")
+TIE = 0.02
+"""Predicted times that differ by less than this share are a tie, which the option that needs less memory wins."""
+
+
+@dataclass(frozen=True)
+class Decision:
+    subject: str
+    choice: str
+    alternatives: tuple[str, ...] = ()
+    """Each option that was weighed, with its predicted cost."""
+
+    def __str__(self) -> str:
+        return "\n".join((f"{self.subject}: {self.choice}", *(f"    {each}" for each in self.alternatives)))
+
+
+@dataclass(frozen=True)
+class Settled:
+    """What all ranks agreed on earlier. A pass that finds its decision here must follow it."""
+
+    partition: Partition | None = None
+    schedule: Schedule | None = None
+
+
+@dataclass
+class Context:
+    strategy: Strategy
+    costs: CostModel
+    settled: Settled = field(default_factory=Settled)
+    decisions: list[Decision] = field(default_factory=list)
+
+    def record(self, subject: str, choice: str, *alternatives: str) -> None:
+        self.decisions.append(Decision(subject, choice, alternatives))
+
+    def choose(self, subject: str, seconds: Mapping[Option, float], labels: Mapping[Option, str]) -> Option:
+        """The first of the fastest options. List them from the least memory to the most."""
+        best = min(seconds.values())
+        choice = next(option for option, cost in seconds.items() if cost <= best * (1 + TIE))
+        weighed = ", ".join(f"{labels[option]} {format_seconds(cost)}" for option, cost in seconds.items())
+        self.record(subject, labels[choice], *([weighed] if len(seconds) > 1 else []))
+        return choice

@@ -1,0 +1,156 @@
+"""Give every parameter's gradient and optimizer state, and at stage 3 its weight, an owner.
+
+Before:  w0 w1 w2 w3 w4, all on every rank
+After:   [w0 w1] on rank 0; [w2 w3 w4] on rank 1          whole tensors
+         [w0 w1 w2] [w3 w4], each cut into equal shares   "even"
+
+Afterwards every parameter is in exactly one segment. The graph is unchanged except for the parameters' layout.
+"""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import accumulate, groupby
+
+from autopar.ir.collectives import gather_of, reduction_of
+from autopar.ir.facts import facts
+from autopar.ir.listing import format_bytes
+from autopar.ir.program import Builder, Program
+from autopar.ir.sharding import Partition, Segment, pack
+from autopar.passes.bucket_sizes import candidate_sizes, runs_within
+from autopar.passes.context import Context
+
+UNBALANCED = 1.1
+"""The heaviest rank's load over the mean, above which whole tensors balance badly."""
+
+
+def sharding_partition(program: Program, context: Context) -> Program:
+    partition = context.settled.partition or _choose(program, context)
+    builder = Builder()
+    for node in program.nodes:
+        origin = facts(node).origin
+        if origin and origin.kind == "parameter" and partition.places[origin.index][0].stage == 3:
+            builder.copy(node, dp="split")
+        else:
+            builder.copy(node)
+    return replace(program, graph=builder.graph, partition=partition)
+
+
+def _choose(program: Program, context: Context) -> Partition:
+    kind = context.strategy.partition
+    kinds = ["construction", "even"] if kind == "auto" else [kind]
+    if program.mesh.shard == 1:
+        return _whole(program, context, kinds[0])
+    if kind != "even":
+        partition = _whole(program, context, kinds[0])
+    if kind == "even" or (kind == "auto" and partition.imbalance > UNBALANCED and context.costs.optimizer.elementwise):
+        partition = _even(program, context)
+    baselines = [_whole(program, context, each) for each in ("construction", "greedy") if each != partition.kind]
+    context.record("partition", _summary(partition), "; ".join(map(_summary, baselines)))
+    return partition
+
+
+def _summary(partition: Partition) -> str:
+    return f"{partition.kind}, {len(partition.segments)} segments, heaviest rank {partition.imbalance:.2f} x the mean"
+
+
+def _stages(program: Program, context: Context) -> list[int]:
+    stage = context.strategy.zero
+    assert isinstance(stage, int)
+    return [stage if program.mesh.shard > 1 else 0] * len(program.parameters)
+
+
+def _loads(program: Program, context: Context) -> list[int]:
+    """The bytes that owning each parameter adds to a rank."""
+    loads = []
+    for parameter, stage in zip(program.parameters, _stages(program, context), strict=True):
+        state = context.costs.optimizer.state_numel(parameter.shape) * parameter.dtype.itemsize
+        # A frozen weight counts a little, so that it too is spread in case it is unfrozen later.
+        frozen = parameter.nbytes if stage == 3 else parameter.nbytes >> 16
+        loads.append(frozen * (stage == 3) + parameter.nbytes + state if parameter.trainable else frozen)
+    return loads
+
+
+def _whole(program: Program, context: Context, kind: str) -> Partition:
+    ranks = program.mesh.shard
+    order = first_use_order(program) if kind == "use" else list(range(len(program.parameters)))
+    loads = list(map(_loads(program, context).__getitem__, order))
+    owners = dict(zip(order, (greedy_owners if kind == "greedy" else contiguous_owners)(loads, ranks), strict=True))
+    segments = [
+        _segment(program, list(run), stage, owner)
+        for stage, alike in _alike(program, context, order)
+        for owner, run in groupby(alike, owners.__getitem__)
+    ]
+    totals = [0] * ranks
+    for parameter, load in zip(order, loads, strict=True):
+        totals[owners[parameter]] += load
+    return Partition(kind, tuple(segments), max(totals) * ranks / sum(totals) if any(totals) else 1.0)
+
+
+def _even(program: Program, context: Context) -> Partition:
+    """Cut each bucket, not the model as a whole: then one reduce-scatter or all-gather serves it in place."""
+
+    def segments(limit: int) -> tuple[Segment, ...]:
+        groups = _alike(program, context, range(len(program.parameters)))
+        return tuple(
+            _segment(program, run, stage, None) for stage, alike in groups for run in runs_within(program, alike, limit)
+        )
+
+    def seconds(limit: int) -> float:
+        calls = [of(segment.bucket) for segment in segments(limit) for of in (gather_of, reduction_of)]
+        return sum(context.costs.collective_seconds(call, program) for call in calls)
+
+    sizes = candidate_sizes(program, context.strategy)
+    limit = context.choose(
+        "bucket size", {each: seconds(each) for each in sizes}, {each: format_bytes(each) for each in sizes}
+    )
+    return Partition("even", segments(limit), 1.0, limit)
+
+
+def _alike(program: Program, context: Context, order: Sequence[int]) -> Iterator[tuple[int, list[int]]]:
+    """The parameters that can share a buffer, with their stage."""
+    groups: dict[tuple[object, ...], list[int]] = {}
+    stages = _stages(program, context)
+    for index in order:
+        parameter = program.parameters[index]
+        groups.setdefault((stages[index], parameter.dtype, parameter.trainable), []).append(index)
+    return ((stages[group[0]], group) for group in groups.values())
+
+
+def _segment(program: Program, run: list[int], stage: int, owner: int | None) -> Segment:
+    numels = {index: program.parameters[index].numel for index in run}
+    return Segment(pack(numels, program.parameters[run[0]].dtype, owner, program.mesh.shard), stage)
+
+
+def first_use_order(program: Program) -> list[int]:
+    indices = {node: index for index, node in program.placeholders("parameter").items()}
+    used = (indices[each] for node in program.nodes for each in node.all_input_nodes if each in indices)
+    return list(dict.fromkeys((*used, *range(len(program.parameters)))))
+
+
+def contiguous_owners(loads: Sequence[int], ranks: int) -> list[int]:
+    """One contiguous run per rank, the heaviest as light as possible, and no rank empty while another has two."""
+    totals = [0, *accumulate(loads)]
+
+    def cuts(limit: int) -> list[int]:
+        stops = [0]
+        for remaining in reversed(range(ranks)):
+            fullest = bisect_right(totals, totals[stops[-1]] + limit) - 1
+            stops.append(min(fullest, max(stops[-1] + 1, len(loads) - remaining)))
+        return stops
+
+    low, high = max(loads, default=0), totals[-1]
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (low, middle) if cuts(middle)[-1] == len(loads) else (middle + 1, high)
+    stops = cuts(low)
+    return [rank for rank in range(ranks) for _ in range(stops[rank], stops[rank + 1])]
+
+
+def greedy_owners(loads: Sequence[int], ranks: int) -> list[int]:
+    """Each tensor in turn to the least loaded rank. Neighbours end up apart, which breaks up buckets."""
+    totals, owners = [0] * ranks, []
+    for load in loads:
+        owners.append(totals.index(min(totals)))
+        totals[owners[-1]] += load
+    return owners
