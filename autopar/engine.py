@@ -128,8 +128,8 @@ class Engine:
         if len(self._compiled) > _MOST_TRACES:
             self._compiled.pop()
             warnings.warn(
-                f"autopar has traced this model more than {_MOST_TRACES} times. A Python number, list or attribute that "
-                "forward or a hook reads keeps changing; keep it in a tensor or a buffer instead.",
+                f"autopar has traced this model more than {_MOST_TRACES} times. A Python number, list or attribute "
+                "that forward or a hook reads keeps changing; keep it in a tensor or a buffer instead.",
                 stacklevel=1,
             )
         if not self._explained_is_trace or (compiled.trace.program.trains and not self._explained[0].program.trains):

@@ -48,7 +48,8 @@ class ParallelModule(nn.Module):
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         raise AutoparError(
-            "A compiled model cannot be pickled or copied. Copy the model before compile, or save autopar.full_state_dict(model)."
+            "A compiled model cannot be pickled or copied. "
+            "Copy the model before compile, or save autopar.full_state_dict(model)."
         )
 
     def train(self, mode: bool = True) -> Self:

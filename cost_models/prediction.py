@@ -88,7 +88,7 @@ class CostModel:
                 if node in calls:
                     yield Start(node, calls[node].axis, self.collective_seconds(calls[node], program))
                 else:
-                    yield Wait(node.args[0]) if node.target is ops.wait else self.node_seconds(node)
+                    yield Wait(ops.operand(node)) if node.target is ops.wait else self.node_seconds(node)
 
     def _peak(self, program: Program, state: ModelState) -> dict[str, int]:
         allocations = memory.storages(program, self.cluster.backend)

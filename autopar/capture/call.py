@@ -60,7 +60,7 @@ def split_example(example_inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]
     if hasattr(example_inputs, "keys"):
         return (), {**example_inputs}
     raise AutoparError(
-        f"example_inputs is a {type(example_inputs).__name__}. Give a tensor, a tuple of arguments or a dict of keywords."
+        f"example_inputs is a {type(example_inputs).__name__}. Give a tensor, a tuple of arguments or a dict."
     )
 
 

@@ -248,7 +248,7 @@ class _Attempt:
             node.register_hook(lambda inputs, outputs: recorder.depend(inputs, on=outputs))
         before = state.read()
         with torch.autocast(self.device.type, enabled=False):
-            if any(node.name() == "CheckpointFunctionBackward" for node in custom):
+            if any(type(node).__name__ == "CheckpointFunctionBackward" for node in custom):
                 torch.autograd.backward(list(roots.values()), tangents)  # Reentrant checkpoints allow nothing else.
                 gradients: Sequence[Any] = [leaf.grad for leaf in leaves.values()]
             else:

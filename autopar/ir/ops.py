@@ -66,7 +66,7 @@ def defined_sizes(node: fx.Node) -> list[tuple[sympy.Symbol, tuple[int, ...]]]:
 
     def walk(value: Any, path: tuple[int, ...]) -> Iterator[tuple[sympy.Symbol, tuple[int, ...]]]:
         if isinstance(value, tuple | TensorType):
-            for index, each in enumerate(getattr(value, "shape", value)):
+            for index, each in enumerate(value if isinstance(value, tuple) else value.shape):
                 yield from walk(each, (*path, index))
         elif isinstance(value, sympy.Basic):
             yield from ((each, path) for each in value.free_symbols if each.name.startswith(("u", "zuf")))

@@ -52,7 +52,9 @@ def specialise(
                 builder.copy(node)
         elif parameters is not None and not parameters and node.target in _BUCKETS:
             continue
-        elif (node.target in _REDUCTIONS and deferred(node)) or (node.target is ops.wait and copies[ops.operand(node)].target not in ops.STARTS):
+        elif (node.target in _REDUCTIONS and deferred(node)) or (
+            node.target is ops.wait and copies[ops.operand(node)].target not in ops.STARTS
+        ):
             copies[node] = copies[ops.operand(node)]
         elif node.target is ops.keep_gradients and deferred(node):
             builder.call(ops.defer_gradients, (copies[ops.operand(node)], ops.literal(node)), known)

@@ -38,7 +38,7 @@ def emit(program: Program, phase: Phase, backend: str, nodes: Iterable[fx.Node] 
         if node.op != "placeholder":
             emitter.lower(node)
     saved = {each.name: emitter.value(each) for each in saved_values(program)} if phase == "forward" else {}
-    emitter.graph.output((emitter.results, saved))
+    emitter.graph.output((emitter.results, saved))  # type: ignore[arg-type]
     return fx.GraphModule(emitter.constants, emitter.graph, class_name=phase.capitalize())
 
 

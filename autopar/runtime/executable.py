@@ -106,7 +106,8 @@ class Executable:
         verdicts = {index: will_accumulate(parameters[index]) for index in self._trainable}
         if None in verdicts.values():
             raise AutoparError(
-                "torch.autograd.grad cannot return a compiled model's parameter gradients. Call backward() and read .grad."
+                "torch.autograd.grad cannot return a compiled model's parameter gradients. "
+                "Call backward() and read .grad."
             )
         return frozenset(index for index, wanted in verdicts.items() if wanted)
 

@@ -138,7 +138,7 @@ class ShardedTensor(_Gathering):
     def __deepcopy__(self, memo: Any) -> torch.Tensor:
         return ShardedTensor(Shard(self.shard.settled().clone(), self.shard.placement))
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"ShardedTensor({self.shard.placement.name}, shape={tuple(self.shape)}, local={self.shard.local!r})"
 
 
@@ -171,18 +171,18 @@ class ShardedView(_Gathering):
     """A view of a sharded tensor. Each use gathers the base anew, so it is never stale and an edit is never lost."""
 
     base: Shard
-    select: Callable[[torch.Tensor], torch.Tensor]
+    chain: Callable[[torch.Tensor], torch.Tensor]
 
     @staticmethod
     def __new__(cls: type, base: Shard, select: Callable[[torch.Tensor], torch.Tensor], like: torch.Tensor) -> Any:
         view = wrapper_tensor(cls, like.shape, like.dtype, base.local.device)
-        view.base, view.select = base, select
+        view.base, view.chain = base, select
         return view
 
     def whole(self) -> torch.Tensor:
-        return self.select(self.base.whole())
+        return self.chain(self.base.whole())
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"ShardedView({self.base.placement.name}, shape={tuple(self.shape)})"
 
 
@@ -194,7 +194,7 @@ def local_part(tensor: torch.Tensor, placement: Placement) -> torch.Tensor:
 
 
 def _source(tensor: Any) -> tuple[Shard, Callable[[torch.Tensor], torch.Tensor]]:
-    return (tensor.base, tensor.select) if isinstance(tensor, ShardedView) else (tensor.shard, lambda whole: whole)
+    return (tensor.base, tensor.chain) if isinstance(tensor, ShardedView) else (tensor.shard, lambda whole: whole)
 
 
 def _dispatch(func: Any, args: Any, kwargs: Any) -> Any:

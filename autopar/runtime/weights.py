@@ -100,7 +100,7 @@ class Weights:
         return self.ownership[index].take(parameter.data)
 
     def _displaced(self, bucket: Bucket) -> bool:
-        """Whether `p.data = ...` has moved a parameter. The old storage may be someone's backup, so it is left alone."""
+        """Whether `p.data = ...` has moved a parameter. The old storage may be a backup, so it is left alone."""
         for index in bucket.parameters:
             segment, slot = self.partition.places[index]
             offset = max(slot.start - self._span(segment).start, 0) * bucket.dtype.itemsize
