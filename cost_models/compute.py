@@ -72,6 +72,10 @@ def work(node: fx.Node) -> Work:
     """What a node computes and moves, as expressions of the symbolic sizes."""
     if node.target in (ops.gradient, ops.write_gradient, ops.write_back):
         return Work(moved_bytes=2 * facts(node.all_input_nodes[-1]).value.nbytes)
+    if node.target is ops.write_product:
+        left, right = (facts(ops.operand(node, position)).value for position in (1, 2))
+        written = left.shape[0] * right.shape[1] * left.dtype.itemsize
+        return Work(2 * left.numel * right.shape[1], left.nbytes + right.nbytes + written, left.dtype)
     if not isinstance(node.target, torch._ops.OpOverload) or ops.is_view(node):
         return Work()
     name = ops.name_of(node)

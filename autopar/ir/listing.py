@@ -54,7 +54,7 @@ def _line(program: Program, node: fx.Node) -> str:
     else:
         arguments = [_argument(each) for each in node.args]
         arguments += [f"{key}={_argument(value)}" for key, value in node.kwargs.items()]
-        if node.target in (ops.gradient, ops.write_gradient, ops.weight):
+        if node.target in (*ops.WRITES, ops.weight):
             arguments[-1] = program.parameters[ops.literal(node)].name
         call = f"{ops.name_of(node)}({', '.join(arguments)})"
     head = node.name if known.value is None else f"{node.name}: {_argument(known.value)} {{dp {known.dp}}}"

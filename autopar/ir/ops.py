@@ -30,6 +30,7 @@ weight = _op("weight", "(flat, bucket, parameter): a parameter as a view of its 
 keep_weights = _op("keep_weights", "(flat, bucket): make exchanged weights the parameters' values.")
 open_bucket = _op("open_bucket", "(bucket): a flat gradient buffer that holds what has accumulated so far.")
 write_gradient = _op("write_gradient", "(flat, value, parameter): add this rank's share of the mean to its slot.")
+write_product = _op("write_product", "(flat, left, right, flip, parameter): the same for `left @ right`, in place.")
 keep_gradients = _op("keep_gradients", "(share, bucket): make reduced gradients the parameters' `.grad`.")
 defer_gradients = _op("defer_gradients", "(flat, bucket): keep unreduced gradients for a later backward.")
 
@@ -39,8 +40,8 @@ start_replica_sum = _op("start_replica_sum", "(share, bucket): start summing own
 wait = _op("wait", "(start): the collective's result. It is the start's argument unless the start has a value.")
 
 STARTS = frozenset({start_gather, start_reduce, start_replica_sum})
-EFFECTS = STARTS | {result, write_back, input_gradient, gradient, keep_weights, write_gradient, keep_gradients}
-EFFECTS |= {defer_gradients, wait}
+WRITES = (gradient, write_gradient, write_product)
+EFFECTS = STARTS | {*WRITES, result, write_back, input_gradient, keep_weights, keep_gradients, defer_gradients, wait}
 _DATA_DEPENDENT = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 _ASSERTIONS = {torch.ops.aten._assert_async, torch.ops.aten._linalg_check_errors}
 

@@ -15,7 +15,7 @@ from autopar.ir.program import Builder, Program
 
 _REDUCTIONS = (ops.start_reduce, ops.start_replica_sum)
 _BUCKETS = (*_REDUCTIONS, ops.open_bucket, ops.keep_gradients)
-_SINKS = (ops.gradient, ops.write_gradient, ops.input_gradient)
+_SINKS = (*ops.WRITES, ops.input_gradient)
 
 
 def specialise(
@@ -47,7 +47,7 @@ def specialise(
             continue
         if node.target in (*_SINKS, ops.wait) and not complete:
             continue
-        if parameters is not None and node.target in (ops.gradient, ops.write_gradient):
+        if parameters is not None and node.target in ops.WRITES:
             if ops.literal(node) in parameters:
                 builder.copy(node)
         elif parameters is not None and not parameters and node.target in _BUCKETS:

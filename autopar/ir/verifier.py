@@ -56,13 +56,13 @@ def _check_waits(program: Program) -> None:
 
 
 def _check_gradients(program: Program) -> None:
-    written = Counter(ops.literal(node) for op in (ops.gradient, ops.write_gradient) for node in program.calls(op))
+    written = Counter(ops.literal(node) for op in ops.WRITES for node in program.calls(op))
     if twice := [index for index, count in written.items() if count > 1]:
         raise VerifierError(f"The gradient of {program.parameters[twice[0]].name} is produced twice.")
     position = {node: index for index, node in enumerate(program.nodes)}
     for flat in program.calls(ops.open_bucket):
         *writes, last = sorted(flat.users, key=position.__getitem__)
-        if last.target is ops.write_gradient or any(each.target is not ops.write_gradient for each in writes):
+        if last.target in ops.WRITES or any(each.target not in ops.WRITES for each in writes):
             raise VerifierError(f"{flat} must be written first and then handed on exactly once.")
 
 

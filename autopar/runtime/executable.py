@@ -119,7 +119,7 @@ class Executable:
                 emit(program, "backward", self.world.backend),
                 frozenset(each.name for each in saved_values(program)),
                 _weights_read(program),
-                frozenset(ops.literal(node) for node in program.calls(ops.write_gradient)),
+                frozenset(ops.literal(node) for op in ops.WRITES for node in program.calls(op)),
                 any(node.target in ops.STARTS for node in program.phase("backward")),
             )
         return self._backwards[key]

@@ -38,6 +38,11 @@ class OpenBucket:
         else:
             target.add_(value, alpha=self._scale)
 
+    def write_product(self, parameter: int, left: torch.Tensor, right: torch.Tensor) -> None:
+        target = self.view(parameter).view(left.shape[0], right.shape[1])
+        target.addmm_(left, right, beta=0 if parameter in self.empty else 1, alpha=self._scale)
+        self.empty.discard(parameter)
+
     def sealed(self) -> torch.Tensor:
         """The buffer, with zeros for the gradients that this rank does not have."""
         while self.empty:

@@ -66,6 +66,11 @@ class Step:
     def write_gradient(self, opened: OpenBucket, value: torch.Tensor, parameter: int) -> None:
         opened.write(parameter, value)
 
+    def write_product(
+        self, opened: OpenBucket, left: torch.Tensor, right: torch.Tensor, flip: bool, parameter: int
+    ) -> None:
+        opened.write_product(parameter, *((right.t(), left.t()) if flip else (left, right)))
+
     def start_reduce(self, opened: OpenBucket, index: int, pairwise: bool) -> Transfer:
         with self.world.guard("reducing gradients"):
             return self.gradients.start_reduce(self.schedule.gradients[index], opened, pairwise)

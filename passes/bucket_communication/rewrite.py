@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import fx
 
 from autopar.ir import ops
@@ -11,6 +12,8 @@ from autopar.ir.facts import Facts, Phase, TensorType, facts
 from autopar.ir.program import Builder, Program
 from autopar.ir.sharding import Bucket, Schedule
 from autopar.passes.bucket_communication.placement import Action, Timing, exchanged_buckets
+
+aten = torch.ops.aten
 
 
 def rewrite(program: Program, schedule: Schedule, timing: Timing) -> fx.Graph:
@@ -107,7 +110,14 @@ class _Writer:
     def _write_gradient(self, sink: fx.Node) -> None:
         parameter = ops.literal(sink)
         flat = self._opened(self.gradient_bucket[parameter])
-        self.builder.call(ops.write_gradient, (flat, self._lookup(ops.operand(sink)), parameter), facts(sink))
+        source, flip = ops.operand(sink), False
+        while source.target is aten.t.default and len(source.users) == 1:
+            source, flip = ops.operand(source), not flip
+        if source.target is aten.mm.default and len(source.users) == 1:
+            factors = (self._lookup(ops.operand(source, position)) for position in (0, 1))
+            self.builder.call(ops.write_product, (flat, *factors, flip, parameter), facts(sink))
+        else:
+            self.builder.call(ops.write_gradient, (flat, self._lookup(ops.operand(sink)), parameter), facts(sink))
 
     def _reduce(self, index: int) -> None:
         flat, share = self._opened(index), self._share(self.schedule.gradients[index])
