@@ -1,0 +1,41 @@
+"""Programs for any rank of any world, made without a process group."""
+
+from collections.abc import Iterable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import nn
+
+from autopar import Cluster, Strategy
+from autopar.capture.call import describe_call
+from autopar.capture.python_state import PythonState
+from autopar.capture.trace import trace
+from autopar.ir.program import Parameter, Program
+from autopar.planner.resolve import Resolution, resolve, with_degrees
+from autopar.planner.skeleton import skeleton
+from tests.support.zoo import ZOO
+
+
+def traced(model: nn.Module, **batch: Any) -> Program:
+    call = describe_call(PythonState(model), list(model.parameters()), (), batch)
+    return trace(model, call, torch.device("cpu")).program
+
+
+@cache
+def from_zoo(name: str) -> Program:
+    return traced(ZOO[name].model(), **ZOO[name].batch())
+
+
+def of_shapes(shapes: Iterable[tuple[int, ...]]) -> Program:
+    return skeleton(tuple(Parameter(f"w{i}", shape, torch.float32, True) for i, shape in enumerate(shapes)))
+
+
+def resolved(program: Program, world_size: int, **fields: Any) -> Resolution:
+    strategy = with_degrees(Strategy(**fields), world_size)
+    return resolve(strategy, program, Cluster.load(f"{world_size}xa100"), traced=True)
+
+
+def after_passes(program: Program, world_size: int, rank: int = 0, **fields: Any) -> Program:
+    resolution = resolved(program, world_size, **fields)
+    return resolution.run_passes(program, rank, resolution.settled)[-1].program
