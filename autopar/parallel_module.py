@@ -43,6 +43,15 @@ class ParallelModule(nn.Module):
         else:
             setattr(self._engine.model, name, value)
 
+    def __delattr__(self, name: str) -> None:
+        delattr(self._engine.model, name)
+
+    def __bool__(self) -> bool:
+        return bool(self._engine.model)
+
+    def __len__(self) -> int:
+        return len(self._engine.model)  # type: ignore[arg-type]
+
     def __getitem__(self, key: Any) -> Any:
         return self._engine.model[key]  # type: ignore[index]
 
