@@ -1,6 +1,7 @@
 """Every private name of torch that autopar imports, so that a new torch release has one file to break."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -15,11 +16,12 @@ from torch._subclasses.fake_tensor import (
     unset_fake_temporarily,
 )
 from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDependentSymNode, ShapeEnv
+from torch.nn.modules.transformer import _detect_is_causal_mask
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._sympy import reference
 from torch.utils._sympy.functions import FloorDiv
 from torch.utils._sympy.interp import sympy_interp
-from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 __all__ = [
     "DATA_DEPENDENT_ERRORS",
@@ -39,14 +41,43 @@ OpOverload = torch._ops.OpOverload
 DATA_DEPENDENT_ERRORS = (GuardOnDataDependentSymNode, DataDependentOutputException, DynamicOutputShapeException)
 without_torch_function = torch._C.DisableTorchFunctionSubclass
 no_torch_function: Any = torch._C._disabled_torch_function_impl
+CAUSAL_MASK_CHECK = _detect_is_causal_mask.__code__
+
+
+class PythonReferenceAnalysis(reference.PythonReferenceAnalysis):
+    """Torch's own builds sympy objects, not Python numbers, for `int(size * 1.5)` and `size / 2`."""
+
+    @staticmethod
+    def trunc_to_int(x: Any, dtype: torch.dtype) -> Any:
+        return _apply(math.trunc, x)
+
+    @staticmethod
+    def round_to_int(a: Any, dtype: torch.dtype) -> Any:
+        return _apply(round, a)
+
+    @staticmethod
+    def int_truediv(a: Any, b: Any) -> Any:
+        return a / b
+
+
+def _apply(function: Callable[[Any], int], value: Any) -> Any:
+    if isinstance(value, torch.fx.Proxy):
+        return value.tracer.create_proxy("call_function", function, (value,), {})
+    return function(value)
 
 
 @contextmanager
 def tracing(fake_mode: FakeTensorMode) -> Iterator[None]:
     """Run on fake tensors, with dropout and batch norm as functional ops and libraries on their traceable paths."""
     session = getattr(torch.compiler, "_compile_session_context", nullcontext)
-    with fake_mode, enable_python_dispatcher(), session(), torch.autograd.set_multithreading_enabled(False):
-        yield
+    # oneDNN's LSTM keeps what its backward needs only while autograd records, and graphs run without autograd.
+    onednn = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(False)
+    try:
+        with fake_mode, enable_python_dispatcher(), session(), torch.autograd.set_multithreading_enabled(False):
+            yield
+    finally:
+        torch._C._set_mkldnn_enabled(onednn)
 
 
 def new_size(shape_env: ShapeEnv, name: str, hint: int) -> torch.SymInt:
@@ -77,6 +108,15 @@ def will_accumulate(leaf: torch.Tensor) -> bool | None:
 def wrapper_tensor(cls: type, shape: Any, dtype: torch.dtype, device: torch.device) -> Any:
     """An instance of a tensor subclass that has a shape and no storage."""
     return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+
+
+def set_innermost_step_hooks(optimizer: torch.optim.Optimizer, before: Any, after: Any) -> None:
+    """Have `before` run after all other pre-hooks of `step`, and `after` before all other post-hooks."""
+    pre_hooks: Any = optimizer._optimizer_step_pre_hooks
+    post_hooks: Any = optimizer._optimizer_step_post_hooks
+    pre_hooks["autopar"], post_hooks["autopar"] = before, after
+    pre_hooks.move_to_end("autopar")
+    post_hooks.move_to_end("autopar", last=False)
 
 
 def gradient_hooks(tensor: torch.Tensor) -> int:

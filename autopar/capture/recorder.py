@@ -2,6 +2,8 @@
 
 import operator
 import sys
+import traceback
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from types import FrameType
@@ -14,6 +16,7 @@ from autopar.capture.user_code import is_model_code
 from autopar.errors import CaptureError
 from autopar.ir.facts import Facts, Origin, TensorType
 from autopar.torch_private import (
+    CAUSAL_MASK_CHECK,
     FakeTensor,
     TorchDispatchMode,
     latest_autograd_node_number,
@@ -50,6 +53,14 @@ def _type_of(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return tuple(map(_type_of, value))
     return TensorType(tuple(value.shape), value.dtype) if isinstance(value, torch.Tensor) else value
+
+
+def _memory_of(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """Equal for tensors that show the same elements. Comparing two adds no guard."""
+    if tensor.layout is not torch.strided:
+        return (id(tensor),)
+    sizes = (*tensor.shape, *tensor.stride(), tensor.storage_offset())
+    return (tensor.untyped_storage(), *(each.node.hint if isinstance(each, torch.SymInt) else each for each in sizes))
 
 
 class Tape(TorchDispatchMode):
@@ -112,6 +123,11 @@ class Tape(TorchDispatchMode):
                     self.bind(each, self.append(item))
 
 
+def _is_causal_mask_check(func: Any, frame: FrameType) -> bool:
+    """`nn.Transformer` tests whether its mask is the causal one only to pick a kernel. "No" is always right."""
+    return func is aten.all.default and any(each.f_code is CAUSAL_MASK_CHECK for each, _ in traceback.walk_stack(frame))
+
+
 class Recorder(Tape):
     """A tape for running the model itself: it works out the facts, and adopts real tensors that turn up."""
 
@@ -123,6 +139,41 @@ class Recorder(Tape):
         self._adopted: dict[int, torch.Tensor] = {}
         self._paths = {id(module): path for path, module in model.named_modules()}
         self._places: dict[int, tuple[str, str]] = {}
+        self._memories: dict[int, tuple[Any, ...]] = {}
+        self.reassigned: Counter[int] = Counter()
+        """By id, how often the model has assigned to a tensor's `.data`."""
+
+    def bind(self, tensor: torch.Tensor, record: Record) -> None:
+        super().bind(tensor, record)
+        self._memories[id(tensor)] = _memory_of(tensor)
+
+    def follow(self, value: Any) -> Any:
+        """Catch up with `value.data = other`, which is no op: it only shows in the memory that `value` has now."""
+        if id(value) not in self._memories or (memory := _memory_of(value)) == self._memories[id(value)]:
+            return value
+        source = next((key for key, each in reversed(self._memories.items()) if each == memory), None)
+        if source is None:
+            raise CaptureError(
+                f"The model replaces a tensor's memory before {self.current.source}. Use tensor.copy_(...) instead."
+            )
+        if (old := self.producer(value)).target is None:
+            for record in self.records:
+                # An alias taken earlier keeps the old memory, so it must stay a tensor of its own in the graph.
+                if record.target in (aten.detach.default, aten.alias.default) and record.args[0] is old:
+                    record.target, record.args = aten.view.default, (old, list(old.facts.value.shape))
+        self.bind(value, self._producers[source][1])
+        self.reassigned[id(value)] += 1
+        return value
+
+    def start_backward(self) -> None:
+        """From here on, an in-place op on an input, as in a checkpointed batch norm, updates the input itself."""
+        self.current = Facts(phase="backward")
+        for record, fake in self.fakes.items():
+            if id(fake) not in self.reassigned:
+                self.bind(fake, record)
+
+    def sink(self, target: Any, value: Any, index: int) -> None:
+        super().sink(target, self.follow(value), index)
 
     def placeholder(self, fake: torch.Tensor, known: Facts) -> Record:
         record = super().placeholder(fake, known)
@@ -167,10 +218,15 @@ class Recorder(Tape):
             out = func(*args)
             self._record(aten.clone.default, (self.adopt(args[0]),), {}, out)
             return out
-        args, kwargs = map_arguments(self.adopt, (args, kwargs or {}))
-        if self._is_layer_drop_of_zero(func, args):
+        args, kwargs = map_arguments(lambda each: self.follow(self.adopt(each)), (args, kwargs or {}))
+        if self._is_layer_drop_of_zero(func, args) or _is_causal_mask_check(func, sys._getframe(1)):
             with self:
                 return torch.tensor(False)
+        if func is aten._is_all_true.default:
+            # Torch raises unless this holds, as in `torch.distributions`. The graph checks it on every call.
+            with self:
+                aten._assert_async.msg(args[0].all(), f"A value is outside its valid range at {self.current.source}")
+                return torch.tensor(True)
         if torch.Tag.nondeterministic_seeded in func.tags:
             with unset_fake_temporarily():
                 self.draw = int(torch.randint(2**62, (), device="cpu"))

@@ -36,7 +36,7 @@ class Trace:
     constants: list[torch.Tensor]
     """Tensors that the program reads after the call's own."""
     outcome: Nesting
-    """The output, and the new entries of each holder of Python state that forward changed."""
+    """The output, the new entries of each holder of Python state that forward changed, and each new `.data`."""
     sizes: tuple[tuple[int | str, ...], ...]
     """Per tensor and dimension, the fixed size or the name of a symbolic one."""
     guard: Any
@@ -58,7 +58,9 @@ class Trace:
 
     def finish(self, state: PythonState, results: Sequence[Any]) -> Any:
         """Do to the Python state what forward would have done, and return its output."""
-        output, changes = unflatten(self.outcome, results)
+        output, changes, new_data = unflatten(self.outcome, results)
+        for position, data in new_data:
+            state.tensors.values[position].data = data
         for position, names, changed in changes:
             holder = state.holders[position]
             entries = holder.read() | changed
@@ -113,7 +115,8 @@ def _refusal(error: Exception) -> CaptureError:
     if isinstance(error, DATA_DEPENDENT_ERRORS):
         return CaptureError(
             f"The model's control flow depends on a tensor's value{where}, and a static graph would freeze one "
-            "branch. Compute both sides and select with torch.where, or decide outside and pass the result in."
+            "branch. Compute both sides and select with torch.where, or decide outside and pass the result in. "
+            "To only read a number, use tensor.item() in place of float(tensor) or int(tensor)."
         )
     return CaptureError(
         f"The model could not be traced{where}: {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}\n"
@@ -210,10 +213,25 @@ class _Attempt:
             for position, now in state.changes_since(before).items()
         ]
         results = Leaves()
-        outcome = flatten((output, changes), results, self._special_result)
+        outcome = flatten((output, changes, self._new_data()), results, self._special_result)
         for index, value in enumerate(results.values):
             self.recorder.sink(ops.result, value, index)
         return outcome, results.values
+
+    def _new_data(self) -> list[tuple[int, torch.Tensor]]:
+        """What forward assigned to the `.data` of the state's tensors, by their positions."""
+        inputs = {origin: self.recorder.follow(fake) for origin, fake in self.leaves.items()}
+        for origin, fake in inputs.items():
+            is_state = origin.kind == "tensor" and origin.index >= self.call.argument_count
+            if id(fake) in self.recorder.reassigned and not is_state:
+                raise CaptureError(
+                    f"The model assigns to the .data of {self.names[origin]} in its forward, which a graph can do for "
+                    "buffers only. Compute with a new tensor, or make the change in the training loop."
+                )
+        fakes = (self.fakes[id(tensor)] for tensor in self.call.state.tensors.values)
+        return [
+            (position, fake.detach()) for position, fake in enumerate(fakes) if id(fake) in self.recorder.reassigned
+        ]
 
     def _special_result(self, value: Any) -> Nesting | None:
         if is_attention_cache(value):
@@ -228,7 +246,7 @@ class _Attempt:
         leaves = {origin: fake for origin, fake in self.leaves.items() if fake.requires_grad}
         if not roots or not leaves or not torch.is_grad_enabled():
             return frozenset()
-        recorder.current = Facts(phase="backward")
+        recorder.start_backward()
         tangents = []
         for index, root in roots.items():
             tangents.append(torch.empty(root.shape, dtype=root.dtype, device=root.device))
@@ -246,7 +264,7 @@ class _Attempt:
             # A hand-written backward need not be linear, so whether it runs cannot be read from its data flow.
             node.register_prehook(lambda outputs: recorder.depend(outputs, on=outputs))
             node.register_hook(lambda inputs, outputs: recorder.depend(inputs, on=outputs))
-        before = state.read()
+        before, reassigned = state.read(), recorder.reassigned.copy()
         with torch.autocast(self.device.type, enabled=False):
             if any(type(node).__name__ == "CheckpointFunctionBackward" for node in custom):
                 torch.autograd.backward(list(roots.values()), tangents)  # Reentrant checkpoints allow nothing else.
@@ -260,6 +278,12 @@ class _Attempt:
                 f"A hook or a custom backward stores something in Python during backward ({_name(changed)}), which a "
                 "static graph would do only once. Return the tensor from the model and call retain_grad() on it."
             )
+        for origin, fake in self.leaves.items():
+            if recorder.reassigned[id(recorder.follow(fake))] != reassigned[id(fake)]:
+                raise CaptureError(
+                    f"A hook or a checkpointed block assigns to the .data of {self.names[origin]} during backward. "
+                    "Update it in place, with copy_."
+                )
         for origin, gradient in zip(leaves, gradients, strict=True):
             if gradient is not None and gradient.layout is not torch.strided:
                 raise CaptureError(f"{self.names[origin]} has a sparse gradient. Build it with sparse=False.")
