@@ -1,12 +1,14 @@
 """Run the user's own optimizer on the parts that this rank owns.
 
 Torch calls two hooks around every optimizer's `step`. The first swaps plain local tensors in for our parameters and
-gradients; the second swaps back and sends the new weights to the ranks that store them.
+gradients; the second swaps back and sends the new weights to the ranks that store them. The user's own hooks
+run outside that pair, where gradients are global and weights are up to date.
 """
 
 import sys
 import traceback
 import weakref
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
@@ -14,14 +16,18 @@ from typing import Any
 
 import torch
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from autopar.errors import AutoparError
 from autopar.runtime.executable import Session
-from autopar.runtime.optimizer_probe import check_optimizer, is_stock
+from autopar.runtime.optimizer_probe import check_optimizer, is_stock, moves_without_gradient
 from autopar.runtime.placement import Placement
 from autopar.runtime.sharded_tensor import ShardedTensor, local_part
 from autopar.runtime.weights import RETIRED
+from autopar.torch_private import set_innermost_step_hooks
+
+_STAMP = "autopar_shard"
+"""The key that says whose part a saved optimizer state is. In a parameter group, it survives `load_state_dict`."""
 
 
 @dataclass
@@ -40,6 +46,7 @@ class _Tracked:
 
     checked: int = 0
     """How many parameters it had when it was last checked."""
+    moves_without_gradient: bool = False
     pieces: dict[int, torch.Tensor] = field(default_factory=dict)
     swaps: list[_Swap] = field(default_factory=list)
     frame: Any = None
@@ -62,8 +69,13 @@ def is_compiled(parameter: torch.Tensor) -> bool:
 
 @cache
 def _install() -> None:
-    register_optimizer_step_pre_hook(_before_step)
-    register_optimizer_step_post_hook(_after_step)
+    register_optimizer_step_pre_hook(_attach)
+
+
+def _attach(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+    if any(is_compiled(parameter) or id(parameter) in RETIRED for parameter in parameters):
+        set_innermost_step_hooks(optimizer, _before_step, _after_step)
 
 
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
@@ -78,14 +90,26 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any
     sessions = list({id(each): each for p in parameters if (each := _SESSIONS.get(id(p)))}.values())
     if not sessions:
         return None
-    tracked = _TRACKED.setdefault(optimizer, _Tracked())
+    if tracked is None:
+        tracked = _TRACKED[optimizer] = _Tracked()
+        optimizer.register_state_dict_post_hook(_stamp)
+    if any(_STAMP in group for group in optimizer.param_groups):
+        sessions[0].gradients.world.together("checking a loaded optimizer state", lambda: _check_stamps(optimizer))
+        for group in optimizer.param_groups:
+            group.pop(_STAMP, None)
     owned = [(each, each.gradients.weights.index_of(p)) for p in parameters if (each := _SESSIONS.get(id(p)))]
     placements = [session.gradients.weights.ownership[index] for session, index in owned]
     sharded = any(each.axes for each in placements)
     if sharded and tracked.checked != len(parameters):
         cut = any(session.gradients.weights.is_cut(index) for session, index in owned)
         check_optimizer(optimizer, "Use zero=0.", "Use partition='construction'." if cut else "")
+        tracked.moves_without_gradient = moves_without_gradient(optimizer, "Use zero=0.")
         tracked.checked = len(parameters)
+    if tracked.moves_without_gradient and not all(parameter.requires_grad for parameter in parameters):
+        raise AutoparError(
+            f"{type(optimizer).__name__} changes frozen parameters, which the ranks do not exchange. Leave them out "
+            "of the optimizer, or use zero=0."
+        )
     if (closure := kwargs.get("closure", args[1] if args[1:] else None)) is not None:
         closure = closure if is_stock(optimizer) else _averaged(closure, sessions[0])
         closure = _evaluated(closure) if sharded else closure
@@ -95,6 +119,27 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any
     tracked.frame = frame
     _swap_in(optimizer, tracked)
     return args, kwargs
+
+
+def _ownership_code(group: dict[str, Any]) -> int | None:
+    """Stands for the elements of a group that this rank updates. None if nothing is sharded."""
+    homes = [(each.gradients.weights, p) for p in group["params"] if (each := _SESSIONS.get(id(p)))]
+    owned = [weights.ownership[weights.index_of(parameter)].owned for weights, parameter in homes]
+    return zlib.crc32(repr(owned).encode()) if any(each is not None for each in owned) else None
+
+
+def _stamp(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
+    for group, saved in zip(optimizer.param_groups, state_dict["param_groups"], strict=False):
+        if (code := _ownership_code(group)) is not None:
+            saved.setdefault(_STAMP, code)
+
+
+def _check_stamps(optimizer: Optimizer) -> None:
+    if any(group[_STAMP] != _ownership_code(group) for group in optimizer.param_groups if _STAMP in group):
+        raise AutoparError(
+            "The optimizer state that was loaded is the part of another rank, strategy or number of ranks. Each "
+            "rank's optimizer.state_dict() holds its own part only: save one per rank, and load it on that rank."
+        )
 
 
 def _averaged(closure: Callable[[], Any], session: Session) -> Callable[[], Any]:
@@ -181,7 +226,6 @@ def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     if tracked is None or tracked.frame is not sys._getframe(1):
         return
     swaps = _swap_back(optimizer, tracked)
+    moved = [swap for swap in swaps if swap.gradient is not None or tracked.moves_without_gradient]
     for session in {id(swap.session): swap.session for swap in swaps}.values():
-        session.finish_step(
-            frozenset(swap.index for swap in swaps if swap.session is session and swap.gradient is not None)
-        )
+        session.finish_step(frozenset(swap.index for swap in moved if swap.session is session))

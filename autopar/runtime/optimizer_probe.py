@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -51,6 +51,21 @@ def check_optimizer(optimizer: optim.Optimizer, whole: str, cut: str) -> None:
             raise AutoparError(f"{name} needs each tensor whole, but this strategy cuts them. {cut}")
 
 
+def moves_without_gradient(optimizer: optim.Optimizer, way_out: str) -> bool:
+    """Whether a step changes a parameter whose `grad` is None, as it is on the ranks that do not own it."""
+    if is_stock(optimizer):
+        return False
+    try:
+        with torch.random.fork_rng(devices=[]):
+            moves = _train(optimizer, lambda tensors: [tensors], idle=True)
+    except Exception as error:
+        raise AutoparError(
+            f"{type(optimizer).__name__} fails on a parameter without a gradient ({error!r}), and a rank has gradients "
+            f"for its own part only. Skip parameters whose grad is None. {way_out}"
+        ) from error
+    return any(each.any() for each in moves[1::2])
+
+
 def _same(left: list[torch.Tensor], right: list[torch.Tensor]) -> bool:
     return all(
         torch.allclose(a, b, rtol=1e-4, atol=1e-6 * float(a.abs().max())) for a, b in zip(left, right, strict=True)
@@ -58,9 +73,15 @@ def _same(left: list[torch.Tensor], right: list[torch.Tensor]) -> bool:
 
 
 def _train(
-    template: optim.Optimizer, teams: Callable[[list[Any]], Sequence[list[Any]]], halved: bool = False
+    template: optim.Optimizer,
+    teams: Callable[[list[Any]], Sequence[list[Any]]],
+    halved: bool = False,
+    idle: bool = False,
 ) -> list[torch.Tensor]:
-    """How far a few steps move two tensors per group and rank, with one optimizer for each of `teams`."""
+    """How far a few steps move two tensors per group and rank, with one optimizer for each of `teams`.
+
+    With `idle`, the second of the two has no gradient.
+    """
     generator = torch.Generator().manual_seed(0)
     device = template.param_groups[0]["params"][0].device
 
@@ -86,6 +107,8 @@ def _train(
         for (_, weight, scale), own in zip(entries, pieces, strict=True):
             for piece, gradient in zip(own, parts(noise(weight.shape, scale) + scale), strict=True):
                 piece.grad = gradient
+        for own in pieces[1::2] if idle else ():
+            own[0].grad = None
         for optimizer in optimizers:
             optimizer.step()
     return [
@@ -111,5 +134,6 @@ def _another(template: optim.Optimizer, members: list[tuple[dict[str, Any], list
             raise
     other = object.__new__(type(template))
     vars(other).update({name: copy.copy(value) for name, value in vars(template).items() if name != "step"})
+    vars(other).update({name: OrderedDict() for name in vars(template) if name.endswith("_hooks")})
     other.param_groups, other.state = list(groups.values()), defaultdict(dict)
     return other
