@@ -19,6 +19,10 @@ aten = torch.ops.aten
 _LOCAL = {"copy_", "fill_", "zero_", "_to_copy", "empty_like", "zeros_like", "ones_like", "full_like", "masked_fill_"}
 _LOCAL |= {"lerp_", "clamp_", "nan_to_num_", "clamp_min_", "clamp_max_", "eq", "ne"}
 _CONSTANT = {"detach", "empty_like", "zeros_like", "ones_like", "full_like"}
+_PART_ONLY = (
+    "A sharded tensor holds one rank's part only. Save autopar.full_state_dict(model) instead; "
+    "save_pretrained takes it as state_dict=."
+)
 
 
 class Family(Protocol):
@@ -101,7 +105,10 @@ class _Gathering(torch.Tensor):
         return array
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
-        raise AutoparError("A sharded tensor holds one rank's part only. Save autopar.full_state_dict(model) instead.")
+        raise AutoparError(_PART_ONLY)
+
+    def untyped_storage(self) -> NoReturn:
+        raise AutoparError(_PART_ONLY)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
