@@ -3,7 +3,7 @@
 import itertools
 import os
 import warnings
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -56,14 +56,14 @@ def compile(
 
     def describe() -> dict[str, Any]:
         _check_model(model)
-        return _description(model, with_degrees(as_strategy(strategy), world.size))
+        return _description(model, with_degrees(_on_mesh(as_strategy(strategy), mesh), world.size))
 
     _require_same(world.together("checking its model and strategy", describe))
     example: Trace | None = None
 
     def decide() -> tuple[int, Resolution] | None:
         nonlocal example
-        wanted = with_degrees(as_strategy(strategy), world.size)
+        wanted = with_degrees(_on_mesh(as_strategy(strategy), mesh), world.size)
         if dump_dir is not None and world.rank == 0:
             _make_folder(Path(dump_dir))
         example = _trace_example(model, example_inputs, wanted, world)
@@ -92,14 +92,34 @@ def _members(mesh: DeviceMesh | None) -> list[int] | None:
     if mesh is None:
         return None
     members = mesh.mesh.flatten().tolist() if isinstance(mesh, DeviceMesh) else []
-    if not members or mesh.ndim != 1 or members != sorted(members) or dist.get_rank() not in members:
-        raise StrategyError("mesh must be a one-dimensional DeviceMesh that holds this rank, in ascending order.")
+    if not members or mesh.ndim > 2 or members != sorted(members) or dist.get_rank() not in members:
+        raise StrategyError(
+            "mesh must be a DeviceMesh of shape (dp,) or (dp, tp) that holds this rank, in ascending order."
+        )
     return members
+
+
+def _on_mesh(strategy: Strategy, mesh: DeviceMesh | None) -> Strategy:
+    if mesh is None or (mesh.ndim == 1 and mesh.mesh_dim_names != ("tp",)):
+        return strategy
+    tp = mesh.size(mesh.ndim - 1)
+    if strategy.tp not in (1, tp) or (mesh.mesh_dim_names or ("tp",))[-1] != "tp":
+        raise StrategyError(
+            f"The last dimension of {mesh} must be the tensor-parallel one: named 'tp', and of size tp."
+        )
+    return replace(strategy, tp=tp)
 
 
 def _device_mesh(world: World) -> DeviceMesh | None:
     if not dist.is_initialized():
         return None
+    if world.mesh.tp > 1 and world.mesh.size("dp") > 1:
+        grid = torch.tensor(world.members).view(-1, world.mesh.tp)
+        return DeviceMesh.from_group(
+            [world.group("dp"), world.group("tp")], world.device.type, grid, mesh_dim_names=("dp", "tp")
+        )
+    if world.mesh.tp > 1:
+        return DeviceMesh.from_group(world.group("tp"), world.device.type, mesh_dim_names=("tp",))
     group = world.group("dp") if world.size > 1 else dist.group.WORLD
     return DeviceMesh.from_group(group, world.device.type, mesh_dim_names=("dp",))  # type: ignore[arg-type]
 
@@ -164,6 +184,10 @@ def _example_call(example_inputs: Any, world: World) -> tuple[tuple[Any, ...], d
 
 def _trace_example(model: nn.Module, example_inputs: Any, strategy: Strategy, world: World) -> Trace | None:
     if example_inputs is None:
+        if strategy.tp > 1:
+            raise StrategyError(
+                f"tp={strategy.tp} finds the weights' splits in the graph. Pass example_inputs to compile."
+            )
         if strategy.partition == "use":
             raise StrategyError("partition='use' orders parameters by the graph. Pass example_inputs to compile.")
         return None
@@ -183,7 +207,9 @@ def _take_over(model: nn.Module, resolution: Resolution, world: World) -> Sessio
             'With an elementwise optimizer such as AdamW, use partition="even".',
             stacklevel=3,
         )
-    weights = Weights(model, describe_parameters(model), partition, world)
+    described = describe_parameters(model)
+    placed = resolution.run_passes(skeleton(described), world.rank, resolution.settled)[-1].program
+    weights = Weights(model, described, placed, world)
     with torch.no_grad():
         for buffer in model.buffers():
             buffer.data = buffer.to(world.device)

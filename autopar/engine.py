@@ -1,6 +1,7 @@
 """From a call of the model to an executable: trace it, run the passes, and agree with the other ranks if need be."""
 
 import warnings
+import zlib
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from autopar.capture.trace import Trace, trace
 from autopar.errors import AutoparError, CaptureError
 from autopar.ir import ops
 from autopar.ir.facts import facts
-from autopar.ir.listing import format_bytes
+from autopar.ir.listing import format_bytes, listing
 from autopar.ir.program import Program
 from autopar.passes.context import Decision, Settled
 from autopar.passes.dumps import write_dumps
@@ -119,7 +120,8 @@ class Engine:
             outcomes = [
                 replace(each, decisions=made) for each, made in zip(outcomes, self._agreed[kind][1], strict=True)
             ]
-        compiled = _Compiled(traced, Executable(outcomes[-1].program, self.session), outcomes)
+        fingerprint = zlib.crc32(listing(traced.program).encode()) if self.world.mesh.tp > 1 else 0
+        compiled = _Compiled(traced, Executable(outcomes[-1].program, self.session, fingerprint), outcomes)
         self._remember(compiled)
         return compiled
 

@@ -19,6 +19,8 @@ class Strategy:
 
     dp: int | None = None
     """Data-parallel degree. By default, all the ranks left over."""
+    tp: int = 1
+    """Tensor-parallel degree. These ranks are neighbours, and take the same batch."""
     zero: int | Literal["auto"] = "auto"
     """0 shards nothing, 1 optimizer state, 2 also gradients, 3 also weights."""
     shard_size: int | None = None
@@ -29,6 +31,8 @@ class Strategy:
     """What the cost model and the partition may assume, such as `"adamw"`. Unnamed, it is priced as Adam."""
     bucket_mb: float | Literal["auto"] = "auto"
     """MiB per collective. 0 is one collective per tensor."""
+    sequence_parallel: bool | Literal["auto"] = "auto"
+    """Whether norms, dropout and residuals run on a slice of the sequence. It is off where `tp` is 1."""
 
     def __new__(cls, *positional: Any, **given: Any) -> Self:
         if positional:
@@ -45,6 +49,9 @@ class Strategy:
         self._require(
             "zero", self.zero == "auto" or (_is_integer(self.zero) and self.zero in range(4)), "0, 1, 2, 3 or 'auto'"
         )
+        self._require("tp", _is_integer(self.tp) and self.tp >= 1, "a whole number, 1 or more")
+        flag = self.sequence_parallel
+        self._require("sequence_parallel", flag == "auto" or isinstance(flag, bool), "True, False or 'auto'")
         self._require_one_of("partition", PARTITIONS)
         if self.optimizer is not None:
             self._require_one_of("optimizer", OPTIMIZERS)

@@ -30,8 +30,10 @@ def seconds(call: Collective, mesh: Mesh, cluster: Cluster) -> sympy.Expr:
 def scratch_bytes(call: Collective, mesh: Mesh, rank: int, backend: str) -> Size:
     """Buffers that live from start to wait: a sum made of paired sends receives each peer's part separately."""
     ranks = mesh.size(call.axis)
+    # Activations are split along an inner dimension, so they are packed rank by rank first.
+    packed = call.nbytes if call.axis == "tp" and call.kind != "all_reduce" else 0
     if not pairs_up(call, mesh, backend):
-        return 0
-    if call.kind == "reduce_scatter":
-        return call.nbytes // ranks * (ranks - 2)
+        return packed
+    if call.root is None:
+        return packed + (call.nbytes // ranks * (ranks - 2) if call.kind == "reduce_scatter" else 0)
     return call.nbytes * (ranks - 1) if call.kind == "reduce" and call.root == mesh.index(call.axis, rank) else 0

@@ -60,7 +60,8 @@ _FLOPS: dict[str, Callable[[fx.Node], Size]] = {
     "convolution": _convolution,
     "convolution_backward": _convolution,
 }
-_READS_WHAT_IT_WRITES = {"embedding", "index", "index_select", "gather", "nll_loss_forward"}
+_READS_WHAT_IT_WRITES = {"embedding", "index", "index_select", "gather", "nll_loss_forward", "take"}
+_READS_WHAT_IT_WRITES |= {"split_embedding", "split_nll_loss"}
 
 
 def is_attention(node: fx.Node) -> bool:
@@ -76,7 +77,7 @@ def work(node: fx.Node) -> Work:
         left, right = (facts(ops.operand(node, position)).value for position in (1, 2))
         written = left.shape[0] * right.shape[1] * left.dtype.itemsize
         return Work(2 * left.numel * right.shape[1], left.nbytes + right.nbytes + written, left.dtype)
-    if not isinstance(node.target, torch._ops.OpOverload) or ops.is_view(node):
+    if node.op == "placeholder" or node.target.__module__ == ops.__name__ or ops.is_view(node):
         return Work()
     name = ops.name_of(node)
     outputs = tensor_types(facts(node).value)

@@ -42,10 +42,10 @@ def storages(program: Program, backend: str) -> list[Storage]:
 
     for position, node in enumerate(nodes):
         known = facts(node)
-        lasting = node.target in (ops.result, ops.gradient, ops.keep_gradients, ops.defer_gradients)
+        lasting = node.target in (*ops.RESULTS, ops.gradient, ops.keep_gradients, ops.defer_gradients)
         for storage in filter(None, (each for source in node.all_input_nodes for each in held[source])):
             storage.last = len(nodes) if lasting else max(storage.last, position)
-            if lasting and node.target is not ops.result:
+            if lasting and node.target not in ops.RESULTS:
                 storage.kind = "gradients"
         values = known.value if isinstance(known.value, tuple) else (known.value,)
         if node.target is ops.stored_weights or (known.origin and known.origin.kind == "parameter"):
@@ -60,6 +60,8 @@ def storages(program: Program, backend: str) -> list[Storage]:
             held[node] = [fresh, allocate(scratch, "communication", position), *held[ops.operand(node)]]
         elif node.target is ops.wait:
             fresh, _, *argument = held[ops.operand(node)]
+            if fresh and ops.operand(node).target not in ops.BUCKET_STARTS:
+                fresh.kind = "activations"
             held[node] = [fresh] if fresh else argument
         else:
             kind: Kind = "gradients" if node.target is ops.open_bucket else "activations"

@@ -21,7 +21,7 @@ class ModelState:
 
 def model_state(program: Program, optimizer: OptimizerCost, index: int) -> ModelState:
     """For the rank at `index` in its shard group."""
-    stored, owned = 0, []
+    stored, padding, owned = 0, 0, []
     if program.partition is None:
         stored = sum(parameter.nbytes for parameter in program.parameters)
         owned = [(parameter, parameter.shape) for parameter in program.parameters]
@@ -29,10 +29,14 @@ def model_state(program: Program, optimizer: OptimizerCost, index: int) -> Model
         bucket, ranks = segment.bucket, program.mesh.shard
         share = bucket.share(index, ranks)
         stored += (len(share) if segment.stage == 3 else bucket.numel) * bucket.dtype.itemsize
+        if all(program.parameters[each].trainable for each in bucket.parameters):
+            padding += (
+                len(share) - sum(len(bucket.owned(slot, index, ranks)) for slot in bucket.slots)
+            ) * bucket.dtype.itemsize
         for slot in bucket.slots if share else ():
             parameter, numel = program.parameters[slot.parameter], len(bucket.owned(slot, index, ranks))
             owned.append((parameter, parameter.shape if numel == slot.numel else (numel,)))
     trained = [(each.dtype.itemsize, shape, each.numel) for each, shape in owned if each.trainable]
     sizes = [itemsize * (shape[0] if len(shape) == 1 else numel) for itemsize, shape, numel in trained]
     state = sum(itemsize * optimizer.state_numel(shape) for itemsize, shape, _ in trained)
-    return ModelState(stored, sum(sizes), state, max(sizes, default=0))
+    return ModelState(stored, sum(sizes) + padding, state, max(sizes, default=0))

@@ -41,7 +41,7 @@ class Prediction:
         kinds = ", ".join(f"{kind} {format_bytes(count)}" for kind, count in self.memory_bytes.items() if count)
         return (
             f"step {format_seconds(self.step_seconds)}, of which {format_seconds(self.timeline.exposed_seconds)} waits "
-            f"for {self.collectives} collectives that send {format_bytes(self.sent_bytes)}\n"
+            f"for {self.collectives} collectives that send {format_bytes(self.sent_bytes)} a rank on average\n"
             f"peak {format_bytes(self.peak_bytes)}: {kinds}"
         )
 

@@ -7,6 +7,7 @@ from typing import TypeVar
 from autopar.cost_models.prediction import CostModel
 from autopar.ir.listing import format_seconds
 from autopar.ir.sharding import Partition, Schedule
+from autopar.ir.split import WeightSplit
 from autopar.strategy import Strategy
 
 Option = TypeVar("Option")
@@ -29,6 +30,7 @@ class Decision:
 class Settled:
     """What all ranks agreed on earlier. A pass that finds its decision here must follow it."""
 
+    splits: Mapping[int, WeightSplit] = field(default_factory=dict)
     partition: Partition | None = None
     schedule: Schedule | None = None
 

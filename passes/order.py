@@ -8,10 +8,14 @@ from autopar.ir.program import Program
 from autopar.ir.verifier import verify
 from autopar.passes.bucket_communication import bucket_communication
 from autopar.passes.context import Context, Decision
+from autopar.passes.sequence_parallel import sequence_parallel
 from autopar.passes.sharding_partition import sharding_partition
+from autopar.passes.tensor_parallel import tensor_parallel
 
 PASSES: dict[str, Callable[[Program, Context], Program]] = {
     "capture": lambda program, context: program,
+    "tensor_parallel": tensor_parallel,
+    "sequence_parallel": sequence_parallel,
     "sharding_partition": sharding_partition,
     "bucket_communication": bucket_communication,
 }
@@ -30,9 +34,10 @@ def run_passes(program: Program, context: Context) -> list[Outcome]:
     outcomes = []
     for name, run in PASSES.items():
         own = replace(context, decisions=[])
-        program = run(program, own)
+        before, program = program, run(program, own)
         try:
-            verify(program)
+            if program is not before or not outcomes:
+                verify(program)
         except VerifierError as error:
             raise VerifierError(f"After the pass {name}: {error}") from None
         outcomes.append(Outcome(name, program, tuple(own.decisions)))

@@ -26,6 +26,9 @@ UNBALANCED = 1.1
 
 def sharding_partition(program: Program, context: Context) -> Program:
     partition = context.settled.partition or _choose(program, context)
+    partition = replace(
+        partition, segments=tuple(replace(each, bucket=program.refit(each.bucket)) for each in partition.segments)
+    )
     builder = Builder()
     for node in program.nodes:
         origin = facts(node).origin
@@ -113,7 +116,10 @@ def _alike(program: Program, context: Context, order: Sequence[int]) -> Iterator
     stages = _stages(program, context)
     for index in order:
         parameter = program.parameters[index]
-        groups.setdefault((stages[index], parameter.dtype, parameter.trainable), []).append(index)
+        # The gradients of weights that tensor parallelism replicates may come last, and would hold up a mixed bucket.
+        groups.setdefault((stages[index], parameter.dtype, parameter.trainable, index in program.splits), []).append(
+            index
+        )
     return ((stages[group[0]], group) for group in groups.values())
 
 

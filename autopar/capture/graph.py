@@ -50,7 +50,8 @@ def build_graph(
             node = nodes[record] = builder.call(record.target, args, known, kwargs)
             inputs = [facts(each) for each in node.all_input_nodes]
             feeds = known.feeds.union(*(each.feeds for each in inputs))
-            node.meta["facts"] = replace(known, feeds=feeds, dp=_layout(node, inputs))
+            draw = len(nodes) if ops.is_random(node) else None
+            node.meta["facts"] = replace(known, feeds=feeds, dp=_layout(node, inputs), draw=draw)
             if record.draw is not None:
                 draws[record.draw] = record
     for sink in builder.graph.find_nodes(op="call_function", target=ops.gradient):

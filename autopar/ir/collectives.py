@@ -6,7 +6,7 @@ from typing import Literal, TypeAlias
 from torch import fx
 
 from autopar.ir import ops
-from autopar.ir.facts import Size
+from autopar.ir.facts import Size, facts
 from autopar.ir.mesh import Axis, Mesh
 from autopar.ir.program import Program
 from autopar.ir.sharding import Bucket
@@ -38,6 +38,9 @@ def replica_sum_of(bucket: Bucket, mesh: Mesh, rank: int) -> Collective:
 
 def collective(program: Program, start: fx.Node, rank: int) -> Collective:
     """What `rank` contributes to a start node. One of no bytes is skipped by its whole group."""
+    if start.target not in ops.BUCKET_STARTS:
+        whole = start if start.target is ops.start_all_gather else ops.operand(start)
+        return Collective(ops.name_of(start).removeprefix("start_"), "tp", facts(whole).value.nbytes)  # type: ignore[arg-type]
     assert program.schedule
     if start.target is ops.start_gather:
         return gather_of(program.schedule.weights[ops.literal(start)])
@@ -51,4 +54,6 @@ def pairs_up(call: Collective, mesh: Mesh, backend: str) -> bool:
     Gloo's reduce-scatter is an all-reduce underneath, twice the bytes, and its all-gather and reduce are slow. In a
     large group, though, a root that talks to every peer is slower still and needs a buffer for each.
     """
-    return backend == "gloo" and call.kind != "all_reduce" and (call.root is None or mesh.size(call.axis) <= 4)
+    if call.kind == "all_reduce":
+        return backend == "gloo" and call.axis == "tp" and mesh.tp == 2
+    return backend == "gloo" and (call.root is None or mesh.size(call.axis) <= 4)

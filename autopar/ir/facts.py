@@ -8,10 +8,13 @@ import sympy
 import torch
 from torch import fx
 
+from autopar.ir.split import Split
+
 Size: TypeAlias = int | sympy.Expr
 Phase: TypeAlias = Literal["forward", "backward", "update"]
 PHASES: tuple[Phase, ...] = ("forward", "backward", "update")
 Layout: TypeAlias = Literal["replicated", "split", "partial"]
+Placement: TypeAlias = Literal["replicated", "partial"] | Split
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,10 @@ class Facts:
     source: str = ""
     """`file:line` in the model's code."""
     dp: Layout = "replicated"
+    tp: Placement = "replicated"
     origin: Origin | None = None
+    draw: int | None = None
+    """Numbers the random ops. Two nodes with one number draw the same values."""
     feeds: frozenset[int] = frozenset()
     """The results whose tangents the value depends on. Without any of them it is absent, which stands for zero."""
 

@@ -57,7 +57,8 @@ def _line(program: Program, node: fx.Node) -> str:
         if node.target in (*ops.WRITES, ops.weight):
             arguments[-1] = program.parameters[ops.literal(node)].name
         call = f"{ops.name_of(node)}({', '.join(arguments)})"
-    head = node.name if known.value is None else f"{node.name}: {_argument(known.value)} {{dp {known.dp}}}"
+    tp = f", tp {known.tp}" if program.mesh.tp > 1 else ""
+    head = node.name if known.value is None else f"{node.name}: {_argument(known.value)} {{dp {known.dp}{tp}}}"
     where = " ".join(filter(None, (known.module, known.source.rpartition("/")[2])))
     return f"{head} = {call}" + (f"  # {where}" if where else "")
 

@@ -21,6 +21,7 @@ def _op(name: str, doc: str) -> Callable[..., Any]:
 
 
 result = _op("result", "(value, index): hand a value to the caller.")
+split_result = _op("split_result", "(part, shape, split, index): the same, gathered only if the caller reads it.")
 write_back = _op("write_back", "(tensor, value): the model's in-place update of a buffer or an input.")
 input_gradient = _op("input_gradient", "(value, tensor index): the gradient of a tensor that is not a parameter.")
 gradient = _op("gradient", "(value, parameter): this rank's gradient, before it is given a bucket.")
@@ -37,11 +38,19 @@ defer_gradients = _op("defer_gradients", "(flat, bucket): keep unreduced gradien
 start_gather = _op("start_gather", "(stored, bucket): start sending a weight bucket from its owners to all.")
 start_reduce = _op("start_reduce", "(flat, bucket): start summing a gradient bucket onto its owners.")
 start_replica_sum = _op("start_replica_sum", "(share, bucket): start summing owned gradients over the replicas.")
+start_all_reduce = _op("start_all_reduce", "(terms): start completing a partial sum over the tensor-parallel ranks.")
+start_all_gather = _op("start_all_gather", "(part, shape, split): start making a split tensor whole.")
+start_reduce_scatter = _op(
+    "start_reduce_scatter", "(terms, split): start completing this rank's part of a partial sum."
+)
 wait = _op("wait", "(start): the collective's result. It is the start's argument unless the start has a value.")
 
-STARTS = frozenset({start_gather, start_reduce, start_replica_sum})
+BUCKET_STARTS = frozenset({start_gather, start_reduce, start_replica_sum})
+"""These serve other data-parallel ranks too, so they run even if this rank's trace has no use for them."""
+STARTS = BUCKET_STARTS | {start_all_reduce, start_all_gather, start_reduce_scatter}
+RESULTS = (result, split_result)
 WRITES = (gradient, write_gradient, write_product)
-EFFECTS = STARTS | {*WRITES, result, write_back, input_gradient, keep_weights, keep_gradients, defer_gradients, wait}
+EFFECTS = BUCKET_STARTS | {*WRITES, *RESULTS, write_back, input_gradient, keep_weights, keep_gradients, defer_gradients}
 _DATA_DEPENDENT = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 _ASSERTIONS = {torch.ops.aten._assert_async, torch.ops.aten._linalg_check_errors}
 
@@ -55,6 +64,8 @@ def is_random(node: fx.Node) -> bool:
 
 def has_effect(node: fx.Node) -> bool:
     """Whether the node must run although nothing reads it."""
+    if node.target is wait:
+        return has_effect(operand(node))
     if node.target in EFFECTS or getattr(node.target, "overloadpacket", None) in _ASSERTIONS:
         return True
     return is_random(node) or bool(defined_sizes(node))

@@ -12,7 +12,8 @@ from torch import fx
 from autopar.ir import ops
 from autopar.ir.facts import Facts, Phase, facts
 from autopar.ir.mesh import Mesh
-from autopar.ir.sharding import Partition, Schedule
+from autopar.ir.sharding import Bucket, Partition, Schedule, pack
+from autopar.ir.split import Split, WeightSplit
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,10 @@ class Parameter:
     shape: tuple[int, ...]
     dtype: torch.dtype
     trainable: bool
+
+    def local(self, split: Split | None, rank: int, ranks: int) -> "Parameter":
+        """The part that one tensor-parallel rank has."""
+        return replace(self, shape=split.local_shape(self.shape, rank, ranks)) if split else self
 
     @property
     def numel(self) -> int:
@@ -53,12 +58,13 @@ class Program:
 
     graph: fx.Graph
     parameters: tuple[Parameter, ...]
-    """In construction order."""
+    """In construction order, with this rank's shapes once they are split."""
     symbols: tuple[Symbol, ...] = ()
     expected_results: frozenset[int] = frozenset()
     """The results that the loss is presumed to use. Predictions rest on it; correctness does not."""
     mesh: Mesh = field(default_factory=Mesh)
     rank: int = 0
+    splits: Mapping[int, WeightSplit] = field(default_factory=dict)
     partition: Partition | None = None
     schedule: Schedule | None = None
 
@@ -73,6 +79,11 @@ class Program:
     @property
     def trains(self) -> bool:
         return bool(self.placeholders("tangent"))
+
+    def refit(self, bucket: Bucket) -> Bucket:
+        """A bucket that rank 0 laid out, for this rank's sizes. They differ where a split is uneven."""
+        numels = {index: self.parameters[index].numel for index in bucket.parameters}
+        return pack(numels, bucket.dtype, bucket.owner, self.mesh.shard)
 
     def phase(self, phase: Phase) -> list[fx.Node]:
         return [node for node in self.nodes if facts(node).phase == phase]

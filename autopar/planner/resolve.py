@@ -1,6 +1,9 @@
-"""Settle everything that decides where parameters live: the mesh, the ZeRO stage and the partition."""
+"""Settle everything that decides where parameters live: the mesh, the splits, the ZeRO stage and the partition."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
 
 from autopar.cost_models.hardware import Cluster
 from autopar.cost_models.model_state import model_state
@@ -16,6 +19,7 @@ from autopar.strategy import Strategy
 
 # Without a trace the activations are unknown, so model state may take only this share of the memory.
 _STATE_SHARE_UNTRACED = 0.5
+_DECIDED_ONCE = ("tensor_parallel", "sharding_partition")
 
 
 @dataclass(frozen=True)
@@ -39,52 +43,77 @@ class Resolution:
 
 
 def with_degrees(strategy: Strategy, world_size: int) -> Strategy:
-    dp = strategy.dp or world_size
-    if dp != world_size:
+    if world_size % strategy.tp:
         raise StrategyError(
-            f"dp={dp} does not fit a world of {world_size} rank(s). Use dp={world_size}, leave dp out, "
-            f"or start {dp} ranks with torchrun --nproc-per-node {dp}."
+            f"tp={strategy.tp} does not fit a world of {world_size} rank(s). Use tp={_divisors(world_size)}, "
+            f"or start {strategy.tp} ranks with torchrun --nproc-per-node {strategy.tp}."
+        )
+    dp = world_size // strategy.tp
+    if strategy.dp not in (None, dp):
+        raise StrategyError(
+            f"dp={strategy.dp} with tp={strategy.tp} does not fit a world of {world_size} rank(s). Use dp={dp}, leave "
+            f"dp out, or start as many ranks as dp times tp with torchrun --nproc-per-node."
         )
     shard_size = strategy.shard_size or dp
     if dp % shard_size:
-        divisors = ", ".join(str(each) for each in range(1, dp + 1) if dp % each == 0)
-        raise StrategyError(f"shard_size={shard_size} does not divide dp={dp}. Use one of {divisors}.")
-    return replace(strategy, dp=dp, shard_size=shard_size)
+        raise StrategyError(f"shard_size={shard_size} does not divide dp={dp}. Use one of {_divisors(dp)}.")
+    sequence_parallel = strategy.tp > 1 and strategy.sequence_parallel
+    return replace(strategy, dp=dp, shard_size=shard_size, sequence_parallel=sequence_parallel)
+
+
+def _divisors(number: int) -> str:
+    return ", ".join(str(each) for each in range(1, number + 1) if number % each == 0)
 
 
 def resolve(strategy: Strategy, program: Program, cluster: Cluster, traced: bool) -> Resolution:
     """`strategy` has its degrees. `program` is a trace of the example inputs, or else a skeleton."""
-    if strategy.zero != "auto":
-        return _at_stage(strategy, program, cluster)[0]
-    if strategy.shard_size == 1:
-        return _at_stage(replace(strategy, zero=0), program, cluster)[0]
-    options = {stage: _at_stage(replace(strategy, zero=stage), program, cluster) for stage in (3, 2, 1, 0)}
-    costs = {stage: _price(resolution, final) for stage, (resolution, final) in options.items()}
     budget = cluster.usable_bytes * (1 if traced else _STATE_SHARE_UNTRACED)
-    fitting = {stage: seconds for stage, (seconds, peak) in costs.items() if peak <= budget} or {3: 0.0}
-    stage = next(stage for stage, seconds in fitting.items() if seconds <= min(fitting.values()) * (1 + TIE))
-    weighed = "; ".join(
-        f"{each}: {format_seconds(seconds)}, {format_bytes(peak)}{'' if peak <= budget else ' (does not fit)'}"
-        for each, (seconds, peak) in sorted(costs.items())
-    )
-    decision = Decision("ZeRO stage", f"{stage}{'' if traced else ' (priced without activations)'}", (weighed,))
-    resolution = options[stage][0]
-    decisions = {"sharding_partition": (decision, *resolution.decisions["sharding_partition"])}
-    return replace(resolution, decisions=resolution.decisions | decisions)
+    decisions: dict[str, Decision] = {}
+
+    @cache
+    def attempt(candidate: Strategy) -> tuple[Resolution, Program]:
+        return _attempt(candidate, program, cluster)
+
+    def choose(subject: str, options: Mapping[Any, Strategy]) -> tuple[Any, Decision]:
+        """The fastest option that fits. They are listed from the least memory to the most, and the first wins a tie."""
+        costs = {option: _price(*attempt(candidate)) for option, candidate in options.items()}
+        fitting = {option: seconds for option, (seconds, peak) in costs.items() if peak <= budget}
+        fast = (option for option, seconds in fitting.items() if seconds <= min(fitting.values()) * (1 + TIE))
+        choice = next(fast, next(iter(options)))
+        weighed = "; ".join(
+            f"{option}: {format_seconds(seconds)}, {format_bytes(peak)}{'' if peak <= budget else ' (does not fit)'}"
+            for option, (seconds, peak) in sorted(costs.items())
+        )
+        return choice, Decision(subject, f"{choice}{'' if traced else ' (priced without activations)'}", (weighed,))
+
+    if strategy.zero == "auto" and strategy.shard_size == 1:
+        strategy = replace(strategy, zero=0)
+    if strategy.sequence_parallel == "auto":
+        trial = replace(strategy, zero=2) if strategy.zero == "auto" else strategy
+        options = {flag: replace(trial, sequence_parallel=flag) for flag in (True, False)}
+        flag, decisions["sequence_parallel"] = choose("sequence parallelism", options)
+        strategy = replace(strategy, sequence_parallel=flag)
+    if strategy.zero == "auto":
+        stages = {stage: replace(strategy, zero=stage) for stage in (3, 2, 1, 0)}
+        stage, decisions["sharding_partition"] = choose("ZeRO stage", stages)
+        strategy = stages[stage]
+    resolution = attempt(strategy)[0]
+    leading = {name: (decision, *resolution.decisions.get(name, ())) for name, decision in decisions.items()}
+    return replace(resolution, decisions=resolution.decisions | leading)
 
 
-def _at_stage(strategy: Strategy, program: Program, cluster: Cluster) -> tuple[Resolution, Program]:
+def _attempt(strategy: Strategy, program: Program, cluster: Cluster) -> tuple[Resolution, Program]:
     assert strategy.dp and strategy.shard_size
     shard = strategy.shard_size if strategy.zero else 1
-    draft = Resolution(strategy, cluster, Mesh(strategy.dp // shard, shard), Settled(), {})
+    draft = Resolution(strategy, cluster, Mesh(strategy.dp // shard, shard, strategy.tp), Settled(), {})
     outcomes = draft.run_passes(program, 0, Settled())
     final = outcomes[-1].program
     assert final.partition
     return replace(
         draft,
         strategy=replace(strategy, partition=final.partition.kind),
-        settled=Settled(final.partition),
-        decisions={each.name: each.decisions for each in outcomes if each.name == "sharding_partition"},
+        settled=Settled(final.splits, final.partition),
+        decisions={each.name: each.decisions for each in outcomes if each.name in _DECIDED_ONCE},
     ), final
 
 

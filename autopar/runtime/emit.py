@@ -70,9 +70,12 @@ class _Emitter:
                 self._lowered[argument] = self._fetch(argument)
             return self._lowered[argument]
         if isinstance(argument, torch.Generator):
-            self.constants[name := f"generator_{len(self.constants)}"] = argument
-            return self.graph.get_attr(name)
+            return self._constant(argument)
         return self._size(argument) if isinstance(argument, sympy.Basic) else argument
+
+    def _constant(self, value: Any) -> fx.Node:
+        self.constants[name := f"constant_{len(self.constants)}"] = value
+        return self.graph.get_attr(name)
 
     def _fetch(self, node: fx.Node) -> fx.Node:
         origin = facts(node).origin if facts(node).phase == self._phase else None
@@ -107,9 +110,13 @@ class _Emitter:
             kwargs = {"pairwise": pairs_up(call, self.program.mesh, self.backend)}
         if target.__module__ == ops.__name__:
             target, args = getattr(Step, target.__name__), (self.step, *args)
+        elif (draw := facts(node).draw) is not None and ops.argument(node, "generator") is None:
+            target, args = Step.draw, (self.step, draw, facts(node).tp != "replicated", self._constant(target), *args)
         elif target is not operator.getitem:
             target = _RELAXED.get(target, target)
         lowered = self._lowered[node] = self._call(target, args, node.name, kwargs)
         lowered.meta["facts"] = facts(node)
+        if node.target is ops.split_result:
+            self.results[ops.literal(node)] = lowered
         for symbol, path in ops.defined_sizes(node):
             self._sizes[symbol] = self._call(Step.define_size, (self.step, symbol.name, lowered, path), symbol.name)

@@ -1,5 +1,6 @@
 """A compiled program as one node of the user's autograd graph."""
 
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from autopar.errors import AutoparError
+from autopar.errors import AutoparError, OutOfStepError
 from autopar.ir import ops
 from autopar.ir.facts import facts
 from autopar.ir.program import Program
@@ -16,6 +17,8 @@ from autopar.runtime.emit import emit, emit_update, saved_values
 from autopar.runtime.gradients import Gradients
 from autopar.runtime.step import Step
 from autopar.torch_private import will_accumulate
+
+_CHECKED_CALLS = 8
 
 
 @dataclass
@@ -50,7 +53,8 @@ class _Backward:
 
 
 class Executable:
-    def __init__(self, program: Program, session: Session) -> None:
+    def __init__(self, program: Program, session: Session, fingerprint: int = 0) -> None:
+        """`fingerprint` is equal on tensor-parallel ranks that traced the same thing."""
         assert program.schedule
         self.program, self.schedule, self.session = program, program.schedule, session
         self.world = session.gradients.world
@@ -65,6 +69,9 @@ class Executable:
             index for index, node in self._inputs.items() if any(each.target is ops.write_back for each in node.users)
         }
         self._identity = hash((tuple(self._trainable), self.schedule.bucket_bytes, self.schedule.forward))
+        self._fingerprint, self._calls = fingerprint, 0
+        self._batch = [index for index, node in self._inputs.items() if facts(node).dp == "split"]
+        self._draws = self.world.size > 1 and any(facts(node).draw is not None for node in program.nodes)
         self._anchor = torch.empty(0, requires_grad=True)
         """An input whose gradient is wanted exactly when all gradients are: in a plain `backward()`."""
 
@@ -87,11 +94,31 @@ class Executable:
             activity = "in a forward for training" if self._differentiable else "in a forward without gradients"
             self.world.roll_call(activity, "shard", self._identity)
         sizes = {each.symbol.name: tensors[each.tensor].shape[each.dim] for each in self.program.symbols}
-        step = Step(self.session.gradients, self.schedule, sizes)
+        step = Step(self.session.gradients, self.schedule, sizes, self._seed(tensors))
         values = {("tensor", i): tensors[i] if i in self._written else tensors[i].contiguous() for i in self._inputs}
         with torch.autocast(self.world.device.type, enabled=False):
             results, saved = self._forward.forward(step, values)
         return step, [results[index] for index in range(len(results))], saved
+
+    def _seed(self, tensors: Sequence[torch.Tensor]) -> int:
+        """The seed of this call's random ops. Tensor-parallel ranks share it, and show that they have the same batch."""
+        seed = int(torch.randint(2**62, (), device="cpu")) if self._draws else 0
+        if self.world.mesh.tp == 1:
+            return seed
+        batch = [tensors[index] for index in self._batch]
+        code = zlib.crc32(repr([each.shape for each in batch]).encode(), self._fingerprint)
+        # Reading a batch from a GPU stalls it, and a wrong sampler shows at once, so most calls skip the values.
+        if self._calls < _CHECKED_CALLS or self._calls % _CHECKED_CALLS**2 == 0:
+            for each in batch:
+                code = zlib.crc32(each.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy(), code)
+        self._calls += 1
+        highest, lowest, seed = self.world.roll_call("in forward", "tp", numbers=(code, -code, seed))
+        if highest != -lowest:
+            raise OutOfStepError(
+                f"The tensor-parallel ranks {list(self.world.peers('tp'))} were given different batches or settings. "
+                "They work on one batch together: shard the data by model.dp_rank and model.dp_size, not by rank."
+            )
+        return seed
 
     def _wanted(self) -> frozenset[int] | None:
         """The parameters whose gradient the running backward asks for; None for all."""
@@ -120,7 +147,7 @@ class Executable:
                 frozenset(each.name for each in saved_values(program)),
                 _weights_read(program),
                 frozenset(ops.literal(node) for op in ops.WRITES for node in program.calls(op)),
-                any(node.target in ops.STARTS for node in program.phase("backward")),
+                any(node.target in ops.BUCKET_STARTS for node in program.phase("backward")),
             )
         return self._backwards[key]
 
@@ -141,6 +168,8 @@ class Executable:
         step.present = backward.writes | self.session.gradients.existing()
         if backward.communicates:
             step.present = self.world.union("in backward", step.present, self._identity)
+        if self.world.mesh.tp > 1:
+            self.world.roll_call("in backward", "tp", (self._fingerprint, sorted(given)))
         for name in saved.keys() - backward.reads:
             del saved[name]
         saved.update({("tangent", index): each.contiguous() for index, each in given.items()})

@@ -102,8 +102,9 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any
     sharded = any(each.axes for each in placements)
     if sharded and tracked.checked != len(parameters):
         cut = any(session.gradients.weights.is_cut(index) for session, index in owned)
-        check_optimizer(optimizer, "Use zero=0.", "Use partition='construction'." if cut else "")
-        tracked.moves_without_gradient = moves_without_gradient(optimizer, "Use zero=0.")
+        also = " and tp=1" if any(each.split for each in placements) else ""
+        check_optimizer(optimizer, f"Use zero=0{also}.", f"Use partition='construction'{also}." if cut else "")
+        tracked.moves_without_gradient = moves_without_gradient(optimizer, f"Use zero=0{also}.")
         tracked.checked = len(parameters)
     if tracked.moves_without_gradient and not all(parameter.requires_grad for parameter in parameters):
         raise AutoparError(
@@ -124,8 +125,9 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any
 def _ownership_code(group: dict[str, Any]) -> int | None:
     """Stands for the elements of a group that this rank updates. None if nothing is sharded."""
     homes = [(each.gradients.weights, p) for p in group["params"] if (each := _SESSIONS.get(id(p)))]
-    owned = [weights.ownership[weights.index_of(parameter)].owned for weights, parameter in homes]
-    return zlib.crc32(repr(owned).encode()) if any(each is not None for each in owned) else None
+    placements = [weights.ownership[weights.index_of(parameter)] for weights, parameter in homes]
+    parts = [(each.owned, each.split and each.world.index("tp")) for each in placements]
+    return zlib.crc32(repr(parts).encode()) if any(each.axes for each in placements) else None
 
 
 def _stamp(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:

@@ -3,46 +3,67 @@
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 
 from autopar.ir.mesh import Axis
+from autopar.ir.split import Split
 from autopar.runtime.world import World
 
 
 @dataclass(frozen=True, eq=False)
 class Placement:
+    """A tensor is first split among the tensor-parallel ranks, and each slice is then sharded."""
+
     world: World
     name: str
     shape: tuple[int, ...]
     key: Hashable
     """Equal for two placements exactly when they agree on every rank."""
+    split: Split | None = None
     owned: range | None = None
-    """This rank's elements of the flattened tensor, where it is sharded."""
+    """This rank's elements of the flattened slice, where that is sharded."""
 
-    @property
+    @cached_property
     def axes(self) -> tuple[Axis, ...]:
         """The mesh axes along which ranks hold different parts."""
-        return () if self.owned is None else ("shard",)
+        sharded: tuple[Axis, ...] = () if self.owned is None else ("shard",)
+        return (*sharded, "tp") if self.split else sharded
 
     @property
+    def _place(self) -> tuple[int, int]:
+        return self.world.index("tp"), self.world.mesh.tp
+
+    @cached_property
+    def slice_shape(self) -> tuple[int, ...]:
+        return self.split.local_shape(self.shape, *self._place) if self.split else self.shape
+
+    @cached_property
     def local_shape(self) -> tuple[int, ...]:
-        """The tensor's own shape where this rank has all of it, so that optimizers see matrices. Flat otherwise."""
-        is_whole = self.owned is None or len(self.owned) == math.prod(self.shape)
-        return self.shape if is_whole else (len(self.owned or ()),)
+        """The slice's own shape where this rank has all of it, so that optimizers see matrices. Flat otherwise."""
+        is_whole = self.owned is None or len(self.owned) == math.prod(self.slice_shape)
+        return self.slice_shape if is_whole else (len(self.owned or ()),)
+
+    def within(self, sliced: torch.Tensor) -> torch.Tensor:
+        """This rank's part of its slice."""
+        if self.owned is None or self.local_shape == self.slice_shape:
+            return sliced
+        return sliced.reshape(-1)[self.owned.start : self.owned.stop] if self.owned else sliced.new_empty(0)
 
     def take(self, whole: torch.Tensor) -> torch.Tensor:
         """This rank's part of a tensor that broadcasts to `shape`."""
         whole = whole.expand(self.shape)
-        if self.owned is None or self.local_shape == self.shape:
-            return whole
-        return whole.reshape(-1)[self.owned.start : self.owned.stop] if self.owned else whole.new_empty(0)
+        return self.within(self.split.take(whole, *self._place) if self.split else whole)
 
     def gather(self, local: torch.Tensor) -> torch.Tensor:
         """The whole tensor, on every rank."""
-        whole = torch.zeros(self.shape, dtype=local.dtype, device=self.world.device)
-        self.take(whole).copy_(local)
+        whole = torch.zeros(self.slice_shape, dtype=local.dtype, device=self.world.device)
+        self.within(whole).copy_(local)
         for axis in self.axes:
+            if axis == "tp" and self.split:
+                sliced, whole = whole, whole.new_zeros(self.shape)
+                self.split.put(whole, sliced, *self._place)
             self.world.roll_call(f"reading the sharded {self.name}", axis, local.dtype)
             # Each element comes from one rank, so a sum of bytes is exact for every dtype.
             self.world.all_reduce(whole.view(-1).view(torch.uint8), axis)

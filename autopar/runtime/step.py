@@ -1,14 +1,18 @@
 """What the program's own ops do at run time. An emitted graph calls these methods on its first argument."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 
 from autopar.ir.sharding import Schedule
-from autopar.runtime import transport
+from autopar.ir.split import Split
+from autopar.runtime import tensor_collectives, transport
+from autopar.runtime.draws import Draws
 from autopar.runtime.gradients import Gradients, OpenBucket
+from autopar.runtime.split_result import SplitResult
 from autopar.runtime.transport import Transfer
 
 
@@ -19,6 +23,7 @@ class Step:
     gradients: Gradients
     schedule: Schedule
     sizes: dict[str, Any]
+    seed: int = 0
     present: Collection[int] = ()
     """The parameters that have a gradient, on any rank, once this backward is done."""
 
@@ -33,6 +38,36 @@ class Step:
             value = value.shape[index] if isinstance(value, torch.Tensor) else value[index]
         self.sizes[name] = value
         return value
+
+    @cached_property
+    def _draws(self) -> Draws:
+        return Draws(self.world, self.seed)
+
+    def draw(self, draw: int, is_split: bool, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return self._draws.run(draw, is_split, op, *args, **kwargs)
+
+    def start_all_reduce(self, terms: torch.Tensor, pairwise: bool) -> Transfer:
+        with self.world.guard("summing activations"):
+            return tensor_collectives.all_reduce(self.world, terms, pairwise)
+
+    def start_all_gather(
+        self, part: torch.Tensor, shape: Sequence[int], split: Sequence[Any], pairwise: bool
+    ) -> Transfer:
+        with self.world.guard("gathering activations"):
+            return tensor_collectives.all_gather(self.world, part, shape, Split(*split), pairwise)
+
+    def start_reduce_scatter(self, terms: torch.Tensor, split: Sequence[Any], pairwise: bool) -> Transfer:
+        with self.world.guard("summing activations"):
+            return tensor_collectives.reduce_scatter(self.world, terms, Split(*split), pairwise)
+
+    def split_result(self, part: torch.Tensor, shape: Sequence[int], split: Sequence[Any], index: int) -> torch.Tensor:
+        world = self.world
+
+        def gather() -> torch.Tensor:
+            world.roll_call("reading an output that tensor parallelism splits, such as logits", "tp", (index, shape))
+            return tensor_collectives.all_gather(world, part, shape, Split(*split), world.backend == "gloo").wait(world)
+
+        return SplitResult(shape, part, [gather])
 
     def parameter(self, index: int) -> torch.Tensor:
         return self.weights.local(index)

@@ -1,6 +1,6 @@
 """The abstract collectives on `torch.distributed`: as the backend's own, or as paired sends and receives."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,7 @@ class Transfer:
     source: torch.Tensor | None = None
     addends: Sequence[torch.Tensor] = ()
     """Parts of a sum that are added to the result when they have arrived."""
+    finish: Callable[[torch.Tensor], torch.Tensor] | None = None
 
     def wait(self, world: World) -> torch.Tensor:
         with world.guard("waiting for a collective"):
@@ -27,7 +28,7 @@ class Transfer:
                 work.wait()
         for addend in self.addends:
             self.result.add_(addend)
-        return self.result
+        return self.finish(self.result) if self.finish else self.result
 
 
 def _others(world: World, axis: Axis) -> list[tuple[int, int]]:
@@ -41,6 +42,13 @@ def _root(world: World, axis: Axis, index: int) -> int:
 
 def all_reduce(world: World, axis: Axis, flat: torch.Tensor, op: Any = dist.ReduceOp.SUM) -> Transfer:
     return Transfer([dist.all_reduce(flat, op, world.group(axis), async_op=True)] if flat.numel() else [], flat)
+
+
+def swap_and_add(world: World, axis: Axis, terms: torch.Tensor) -> Transfer:
+    """An all-reduce between two ranks. Addition commutes, so both get the same bits."""
+    ((_, peer),), group = _others(world, axis), world.group(axis)
+    theirs = torch.empty_like(terms)
+    return Transfer([dist.irecv(theirs, peer, group), dist.isend(terms, peer, group)], theirs, addends=[terms])
 
 
 def broadcast(world: World, axis: Axis, flat: torch.Tensor, root: int, pairwise: bool) -> Transfer:

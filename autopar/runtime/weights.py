@@ -6,8 +6,8 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from autopar.ir.program import Parameter
-from autopar.ir.sharding import Bucket, Partition, Segment, Slot
+from autopar.ir.program import Parameter, Program
+from autopar.ir.sharding import Bucket, Segment, Slot
 from autopar.runtime.placement import Placement
 from autopar.runtime.sharded_tensor import Shard, ShardedParameter, ShardedTensor
 from autopar.runtime.world import World
@@ -17,9 +17,11 @@ RETIRED: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDicti
 
 
 class Weights:
-    def __init__(self, model: nn.Module, described: tuple[Parameter, ...], partition: Partition, world: World) -> None:
-        """Take over the model's parameters, with rank 0's values, one tensor at a time."""
-        self.partition, self.world, self.described = partition, world, described
+    def __init__(self, model: nn.Module, described: tuple[Parameter, ...], program: Program, world: World) -> None:
+        """Take over the model's parameters, with rank 0's values, one tensor at a time. `program` says where they go."""
+        assert program.partition
+        partition = program.partition
+        self.partition, self.world, self.described, self.splits = partition, world, described, program.splits
         self.parameters: list[nn.Parameter] = list(model.parameters())
         self.ownership = [self._ownership(index) for index in range(len(described))]
         """Per parameter, the part whose gradient and optimizer state are here."""
@@ -44,11 +46,16 @@ class Weights:
         return self._indices[id(parameter)]
 
     def is_cut(self, index: int) -> bool:
-        return self.partition.places[index][0].bucket.owner is None
+        return index in self.splits or self.partition.places[index][0].bucket.owner is None
+
+    def _slice(self, index: int) -> Placement:
+        parameter, split = self.described[index], self.splits[index].split if index in self.splits else None
+        return Placement(
+            self.world, parameter.name, parameter.shape, (parameter.shape, split and (split, self.world.mesh)), split
+        )
 
     def _ownership(self, index: int) -> Placement:
-        (segment, slot), parameter, world = self.partition.places[index], self.described[index], self.world
-        placement = Placement(world, parameter.name, parameter.shape, parameter.shape)
+        (segment, slot), world, placement = self.partition.places[index], self.world, self._slice(index)
         if not segment.stage:
             return placement
         owned = segment.bucket.owned(slot, world.index("shard"), world.mesh.shard)
@@ -71,15 +78,17 @@ class Weights:
         return self._flats[id(segment)][max(slot.start - span.start, 0) : max(slot.stop - span.start, 0)]
 
     def _place(self, original: nn.Parameter, segment: Segment, slot: Slot) -> nn.Parameter:
-        ownership = self.ownership[slot.parameter]
+        placement = self.ownership[slot.parameter] if segment.stage == 3 else self._slice(slot.parameter)
         whole = original.detach().to(self.world.device).contiguous()
         self.world.broadcast(whole)
         original.grad = None
-        if segment.stage < 3:
-            original.data = self._home(slot.parameter).view(whole.shape).copy_(whole) if segment.stage else whole
+        local = placement.take(whole) if placement.axes else whole
+        if segment.stage:
+            local = self._home(slot.parameter).view(local.shape).copy_(local)
+        if not placement.axes:
+            original.data = local
             return original
-        local = self._home(slot.parameter).view(ownership.local_shape).copy_(ownership.take(whole))
-        placed = ShardedParameter(Shard(local, ownership)).requires_grad_(original.requires_grad)
+        placed = ShardedParameter(Shard(local, placement)).requires_grad_(original.requires_grad)
         vars(placed).update(vars(original))
         original.data = original.new_empty(0)
         RETIRED[id(original)] = original
@@ -93,11 +102,11 @@ class Weights:
     def owned(self, index: int) -> torch.Tensor:
         """The part of a parameter that this rank's optimizer updates, sharing its storage."""
         parameter = self.parameters[index]
-        if isinstance(parameter, ShardedTensor):
-            return parameter.shard.local
+        if self.partition.places[index][0].stage == 3:
+            return self.local(index)
         if not parameter.is_contiguous():
             parameter.data = parameter.data.contiguous()
-        return self.ownership[index].take(parameter.data)
+        return self.ownership[index].within(self.local(index).data)
 
     def _displaced(self, bucket: Bucket) -> bool:
         """Whether `p.data = ...` has moved a parameter. The old storage may be a backup, so it is left alone."""

@@ -115,7 +115,7 @@ class World:
         return [values[rank] for rank in self.peers(axis)]
 
     def roll_call(
-        self, activity: str, axis: Axis | None = None, detail: Any = "", numbers: tuple[int, int] = (0, 0)
+        self, activity: str, axis: Axis | None = None, detail: Any = "", numbers: tuple[int, int, int] = (0, 0, 0)
     ) -> list[int]:
         """Check on the host that the ranks are about to do the same thing, and return the maximum of `numbers`.
 
@@ -143,7 +143,7 @@ class World:
     def union(self, activity: str, members: frozenset[int], detail: Any = "") -> frozenset[int]:
         """A roll call that also unites a set over the ranks. It costs nothing more where all have the same one."""
         code = zlib.crc32(repr(sorted(members)).encode())
-        highest, lowest = self.roll_call(activity, None, detail, (code, -code))
+        highest, lowest, _ = self.roll_call(activity, None, detail, (code, -code, 0))
         if highest == -lowest:
             return members
         with self.guard(activity):

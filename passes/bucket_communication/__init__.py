@@ -22,6 +22,8 @@ from autopar.passes.context import Context
 def bucket_communication(program: Program, context: Context) -> Program:
     timing = Timing(program)
     schedule = context.settled.schedule or _choose(program, timing, context)
+    weights, gradients = (tuple(map(program.refit, each)) for each in (schedule.weights, schedule.gradients))
+    schedule = replace(schedule, weights=weights, gradients=gradients)
     return replace(program, graph=rewrite(program, schedule, timing), schedule=schedule)
 
 

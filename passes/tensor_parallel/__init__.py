@@ -1,0 +1,57 @@
+"""Split weights, and the work that uses them, over the tensor-parallel ranks.
+
+Before:  h = gelu(mm(x, w1)); y = mm(h, w2)
+After:   h = gelu(mm(x, w1[:, mine])); y = all_reduce(mm(h, w2[mine, :]))
+
+Only the weights' splits are chosen, once. Everything else, backward included, follows from them by the rules, and an
+op without a rule gets its inputs gathered. So every trace is right, and a good choice makes it cheap.
+"""
+
+from dataclasses import replace
+
+from torch import fx
+
+from autopar.errors import CaptureError
+from autopar.ir import ops
+from autopar.ir.facts import facts
+from autopar.ir.program import Program
+from autopar.passes.context import Context
+from autopar.passes.tensor_parallel.classes import choose_splits
+from autopar.passes.tensor_parallel.local_graph import LocalGraph
+from autopar.passes.tensor_parallel.normalise import normalise
+from autopar.passes.tensor_parallel.propagation import propagate, upstream
+from autopar.passes.tensor_parallel.rules import Rules, Way
+
+
+def tensor_parallel(program: Program, context: Context) -> Program:
+    if program.mesh.tp == 1:
+        return program
+    for node in filter(ops.is_random, program.nodes):
+        if ops.argument(node, "generator") is not None:
+            raise CaptureError(
+                f"The model draws from its own torch.Generator ({facts(node).source}), which may differ between "
+                "tensor-parallel ranks. Use the default generator, or tp=1."
+            )
+    program = normalise(program)
+    splits = context.settled.splits or choose_splits(program, context)
+    rules, weights = Rules(program), program.placeholders("parameter")
+    given: dict[fx.Node, Way] = {
+        weights[i]: Way({}, (each.split,)) for i, each in splits.items() if not each.stored_only
+    }
+    for sink in program.calls(ops.gradient):
+        if wanted := splits.get(ops.literal(sink)):
+            given[sink] = Way({ops.operand(sink): wanted.split}, ("replicated",))
+            # No input of an embedding's backward is split, so it learns its way from the gradient that it makes.
+            ways = {} if wanted.stored_only else upstream(rules, ops.operand(sink), wanted.split)
+            given |= {
+                node: way
+                for node, way in ways.items()
+                if ops.name_of(node) == "embedding_dense_backward" and way.inputs
+            }
+    local = LocalGraph(program, propagate(program, rules, context.costs, given))
+    local.stored_split = {weights[index]: each.split for index, each in splits.items() if each.stored_only}
+    parameters = tuple(
+        each.local(splits[index].split if index in splits else None, *local.place)
+        for index, each in enumerate(program.parameters)
+    )
+    return replace(program, graph=local.build(), parameters=parameters, splits=splits)

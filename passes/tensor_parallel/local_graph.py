@@ -1,0 +1,242 @@
+"""Write one rank's graph from the ways that propagation chose: local shapes, and a collective where layouts differ."""
+
+import operator
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import fx
+
+from autopar.ir import kernels, ops
+from autopar.ir.facts import Facts, Phase, Placement, TensorType, facts
+from autopar.ir.program import Builder, Program
+from autopar.ir.split import Split, quotient
+from autopar.passes.tensor_parallel.propagation import Layouts
+from autopar.passes.tensor_parallel.rules import CUTS, RESHAPES, Way, slice_bounds
+from autopar.passes.tensor_parallel.signatures import output_types, shape
+
+aten = torch.ops.aten
+_BY_SPAN = {
+    "embedding": kernels.split_embedding,
+    "embedding_dense_backward": kernels.split_embedding_backward,
+    "nll_loss_forward": kernels.split_nll_loss,
+    "nll_loss_backward": kernels.split_nll_loss_backward,
+}
+
+
+class LocalGraph:
+    """A rewritten node keeps its name, and its `tp` fact says how the ranks' values make up the original one."""
+
+    def __init__(self, program: Program, layouts: Layouts) -> None:
+        self.program, self.layouts = program, layouts
+        self.place = (program.mesh.index("tp", program.rank), program.mesh.tp)
+        self.builder = Builder()
+        self.phase: Phase = "forward"
+        self.stored_split: dict[fx.Node, Split] = {}
+        """Parameters that the graph treats as replicated although each rank stores a part."""
+        self.forms: dict[fx.Node, dict[Any, fx.Node]] = defaultdict(dict)
+        """Per original node, the local nodes that hold it, by layout. The first is the one that it is computed in."""
+        self._unsummed: list[fx.Node] = []
+
+    def build(self) -> fx.Graph:
+        for node in self.program.nodes:
+            self.phase = facts(node).phase
+            self.write(node)
+        self._sum_gradients()
+        return self.builder.finish()
+
+    def write(self, node: fx.Node) -> None:
+        way = self.layouts.ways.get(node)
+        if node in self.stored_split:
+            way = Way({}, (self.stored_split[node],))
+        if node.target is ops.gradient and self._is_summed_late(ops.operand(node)):
+            self._unsummed.append(node)
+        elif node.target is operator.getitem or node.op == "placeholder":
+            self._define(node, way, self.builder.clone(node, self._computed, **self._changes(node, way)))
+        elif way is None:
+            self._define(node, way, self.builder.clone(node, lambda each: self.form(each, "replicated")))
+        else:
+            self._define(node, way, self._local_op(node, way))
+
+    def _computed(self, node: fx.Node) -> fx.Node:
+        return next(iter(self.forms[node].values()))
+
+    def _define(self, node: fx.Node, way: Way | None, local: fx.Node) -> None:
+        is_plain = way is None or isinstance(facts(node).value, tuple)
+        self.forms[node]["replicated" if is_plain or way is None else way.outputs[0]] = local
+        if node in self.layouts.completed and not self._is_summed_late(node):
+            self.form(node, "replicated")
+
+    def _is_summed_late(self, node: fx.Node) -> bool:
+        return node in self.layouts.completed and all(user.target is ops.gradient for user in node.users)
+
+    def local_type(self, value: Any, layout: Placement) -> Any:
+        return (
+            replace(value, shape=layout.local_shape(value.shape, *self.place)) if isinstance(layout, Split) else value
+        )
+
+    def _changes(self, node: fx.Node, way: Way | None) -> dict[str, Any]:
+        if way is None or facts(node).value is None:
+            return {}
+        types = tuple(self.local_type(*each) for each in zip(output_types(node), way.outputs, strict=True))
+        layout = next((each for each in way.outputs if each != "replicated"), facts(node).tp)
+        return {"value": types if isinstance(facts(node).value, tuple) else types[0], "tp": layout}
+
+    def known(self, node: fx.Node, layout: Placement, value: Any = None) -> Facts:
+        """The facts of a node that is added to hold `node` in `layout`."""
+        value = value or self.local_type(facts(node).value, layout)
+        return replace(facts(node), value=value, tp=layout, phase=self.phase, origin=None, draw=None)
+
+    def communicate(self, start: Any, source: fx.Node, known: Facts, *args: Any) -> fx.Node:
+        name = f"{source.name}_{start.__name__.removeprefix('start_')}"
+        started = self.builder.call(start, (source, *args), known, name=name)
+        return self.builder.call(ops.wait, (started,), known, name=f"{name}_done")
+
+    def form(self, node: fx.Node, layout: Placement) -> fx.Node:
+        """The local node that holds `node` in `layout`."""
+        forms = self.forms[node]
+        own, source = next(iter(forms.items()))
+        # What was gathered in forward is gathered again in backward, so that only the slice is kept in between.
+        is_gather = isinstance(own, Split) and layout == "replicated" and node not in self.stored_split
+        key = (layout, self.phase) if is_gather else layout
+        if key not in forms:
+            forms[key] = self._convert(node, own, source, layout)
+        return forms[key]
+
+    def _convert(self, node: fx.Node, own: Placement, source: fx.Node, layout: Placement) -> fx.Node:
+        known = self.known(node, layout)
+        if layout == "replicated" and not isinstance(own, Split):
+            return self.communicate(ops.start_all_reduce, source, known)
+        if layout == "replicated":
+            if ops.name_of(node) in (*RESHAPES, "t", "transpose", "permute"):
+                # Several views of one tensor share its gather.
+                args = (self.form(ops.operand(node), layout), *node.args[1:])
+                return self.builder.call(node.target, args, known, name=f"{node.name}_whole")  # type: ignore[arg-type]
+            return self.communicate(ops.start_all_gather, source, known, shape(node), tuple(own))
+        if layout == "partial" and isinstance(own, Split) and node not in self.stored_split:
+            args = (source, shape(node), tuple(own), *self.place)
+            return self.builder.call(kernels.pad, args, known, name=f"{node.name}_padded")
+        whole = self.form(node, "replicated")
+        if layout == "partial":
+            target = aten.zeros_like.default if self.place[0] else aten.alias.default
+            return self.builder.call(target, (whole,), known, name=f"{node.name}_once")
+        return self.builder.call(kernels.take, (whole, tuple(layout), *self.place), known, name=f"{node.name}_slice")
+
+    def _local_op(self, node: fx.Node, way: Way) -> fx.Node:
+        args: Any
+        args, kwargs = fx.map_arg(
+            (node.args, node.kwargs), lambda each: self.form(each, way.inputs.get(each, "replicated"))
+        )
+        known = replace(facts(node), **self._changes(node, way))
+        name, target = ops.name_of(node), node.target
+        # The tensor that an op's size arguments describe: its first argument, or else its result.
+        described = (
+            way.inputs.get(node.all_input_nodes[0])
+            if name in (*CUTS, "slice", "embedding", "nll_loss_forward", "mean")
+            else way.outputs[0]
+        )
+        if node.target is ops.result:
+            split = way.inputs[ops.operand(node)]
+            args, target = (args[0], shape(node.args[0]), tuple(split), args[1]), ops.split_result
+        elif not isinstance(described, Split):
+            pass
+        elif name in RESHAPES or name == "expand":
+            args, target = (
+                (args[0], list(known.value.shape)),
+                aten.expand.default if name == "expand" else aten.view.default,
+            )
+        elif name in CUTS:
+            dim = ops.argument(node, "dim")
+            args, target = (args[0], [each.shape[dim] for each in known.value], dim), aten.split_with_sizes.default
+        elif name in ("slice", "slice_backward", "select_backward"):
+            args = self._slice_arguments(node, args, described, known)
+        elif name == "mean" and way.outputs == ("partial",):
+            args, target = (
+                (quotient(facts(ops.operand(node)).value.numel, facts(node).value.numel), *args),
+                kernels.split_mean,
+            )
+        elif name.startswith("_log_softmax") and described.dim == ops.argument(node, "dim") % len(shape(node)):
+            return self._log_softmax(node, args, described.dim, known)
+        elif name in _BY_SPAN and described.dim == (
+            0 if name.startswith("embedding") else len(shape(ops.argument(node, "self"))) - 1
+        ):
+            size = shape(node.args[0] if name in ("embedding", "nll_loss_forward") else node)[described.dim]
+            first = size // described.units * described.first(*self.place)
+            args, target = ((first, described.local(size, *self.place), size), *args), _BY_SPAN[name]
+        return self.builder.call(target, tuple(args), known, kwargs, node.name)  # type: ignore[arg-type]
+
+    def _slice_arguments(self, node: fx.Node, args: Any, split: Split, known: Facts) -> tuple[Any, ...]:
+        name = ops.name_of(node)
+        head = (args[0],) if name == "slice" else (args[0], list(known.value.shape))
+        if name == "select_backward" or split.dim != ops.argument(node, "dim") % len(shape(node)):
+            return (*head, *args[len(head) :])
+        bounds = slice_bounds(node)
+        assert bounds
+        return (*head, split.dim, *(split.local(each, *self.place) for each in bounds[1:]), 1)
+
+    def _log_softmax(self, node: fx.Node, args: Any, dim: int, known: Facts) -> fx.Node:
+        """Over a split vocabulary, with one number per token and rank sent instead of the logits."""
+        sizes = known.value.shape
+
+        def per_token(count: int, layout: Placement) -> Facts:
+            return self.known(node, layout, TensorType((*sizes[:dim], count, *sizes[dim + 1 :]), known.value.dtype))
+
+        def call(target: Any, args: tuple[Any, ...], known: Facts, **kwargs: Any) -> fx.Node:
+            return self.builder.call(target, args, known, kwargs, f"{node.name}_{target.__name__.partition('.')[0]}")
+
+        if ops.name_of(node) == "_log_softmax":
+            by_rank = Split(dim, 1, self.place[1])
+            scores = call(aten._to_copy.default, (args[0],), known, dtype=known.value.dtype) if args[2] else args[0]
+            own = call(aten.logsumexp.default, (scores, [dim], True), per_token(1, by_rank))
+            whole = per_token(self.place[1], "replicated")
+            every = self.communicate(ops.start_all_gather, own, whole, whole.value.shape, tuple(by_rank))
+            total = call(aten.logsumexp.default, (every, [dim], True), per_token(1, "replicated"))
+            return self.builder.call(aten.sub.Tensor, (scores, total), known, name=node.name)
+        wide = replace(known, value=facts(args[0]).value)
+        own = call(aten.sum.dim_IntList, (args[0], [dim], True), per_token(1, "partial"))
+        total = self.communicate(ops.start_all_reduce, own, per_token(1, "replicated"))
+        terms = (args[0], call(aten.exp.default, (args[1],), wide), total)
+        if wide.value == known.value:
+            return self.builder.call(aten.addcmul.default, terms, known, {"value": -1}, node.name)
+        difference = call(aten.addcmul.default, terms, wide, value=-1)
+        return self.builder.call(aten._to_copy.default, (difference,), known, {"dtype": known.value.dtype}, node.name)
+
+    def _sum_gradients(self) -> None:
+        """The gradients of replicated weights that each rank has a term of, in one all-reduce per dtype."""
+        groups: dict[torch.dtype, list[fx.Node]] = defaultdict(list)
+        for sink in self._unsummed:
+            groups[facts(ops.operand(sink)).value.dtype].append(sink)
+        for dtype, sinks in groups.items():
+            sources = [ops.operand(sink) for sink in sinks]
+            flats = [
+                self.builder.call(
+                    aten.view.default,
+                    (self._computed(each), [-1]),
+                    self.known(each, "partial", TensorType((facts(each).value.numel,), dtype)),
+                    name=f"{each.name}_flat",
+                )
+                for each in sources
+            ]
+            feeds = frozenset().union(*(facts(each).feeds for each in sources))
+            joined = Facts(
+                TensorType((sum(facts(each).value.numel for each in flats),), dtype),
+                "backward",
+                dp="partial",
+                feeds=feeds,
+            )
+            terms = self.builder.call(aten.cat.default, (flats,), replace(joined, tp="partial"), name="gradient_terms")
+            total, start = self.communicate(ops.start_all_reduce, terms, joined), 0
+            for sink, source, flat in zip(sinks, sources, flats, strict=True):
+                stop = start + facts(flat).value.numel
+                name = f"{source.name}_summed"
+                piece = self.builder.call(
+                    aten.slice.Tensor, (total, 0, start, stop), replace(facts(flat), tp="replicated"), name=name
+                )
+                args = (piece, list(shape(source)))
+                self.forms[source]["replicated"] = self.builder.call(
+                    aten.view.default, args, self.known(source, "replicated"), name=name
+                )
+                way = self.layouts.ways.get(sink) or Way({}, ())
+                self.builder.clone(sink, lambda each, way=way: self.form(each, way.inputs.get(each, "replicated")))  # type: ignore[misc]
+                start = stop

@@ -1,0 +1,140 @@
+"""Give every node a way to run, from the layouts of its inputs, and decide where partial sums are completed."""
+
+import operator
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+
+import networkx as nx
+from torch import fx
+
+from autopar.cost_models.prediction import CostModel
+from autopar.ir import ops
+from autopar.ir.collectives import Collective
+from autopar.ir.facts import Placement, facts
+from autopar.ir.program import Program
+from autopar.ir.split import Split
+from autopar.passes.tensor_parallel.rules import RESHAPES, Rules, Way, keeps_partial, needs_total, reads_shape_only
+from autopar.passes.tensor_parallel.signatures import is_tensor, output_types
+
+
+@dataclass(frozen=True)
+class Layouts:
+    ways: dict[fx.Node, Way]
+    """A node without one runs replicated."""
+    completed: frozenset[fx.Node]
+    """The partial sums that are all-reduced as soon as they exist."""
+
+
+def propagate(
+    program: Program,
+    rules: Rules,
+    costs: CostModel,
+    given: Mapping[fx.Node, Way],
+    may_split: Callable[[fx.Node], bool] = lambda node: True,
+) -> Layouts:
+    """Spread the `given` ways down the graph.
+
+    A partial sum may pass through linear ops, and it should where several then merge, as the input gradients of Q, K
+    and V do. So a first sweep lets them run as far as they can, and a minimum cut picks the cheapest places to stop.
+    """
+    ways = _Sweep(rules, costs, given, may_split).run(program)
+    completed, carrying = _cheapest_cut(program, ways, costs)
+    return Layouts(_Sweep(rules, costs, given, may_split, completed, carrying).run(program), completed)
+
+
+def upstream(rules: Rules, node: fx.Node, split: Split) -> dict[fx.Node, Way]:
+    """The ways with which `node` comes out split so, following views and sums back to where they start."""
+    found: dict[fx.Node, Way] = {}
+    pending = [(node, split)]
+    while pending:
+        node, split = pending.pop()
+        if node not in found:
+            way = rules.way(node, 0, split) if is_tensor(node) else None
+            found[node] = way or Way({}, (split,))
+            if way and (ops.is_view(node) or ops.name_of(node) in ("add", "clone", "_to_copy")):
+                pending.extend((each, own) for each, own in way.inputs.items() if isinstance(own, Split))
+    return found
+
+
+@dataclass
+class _Sweep:
+    rules: Rules
+    costs: CostModel
+    given: Mapping[fx.Node, Way]
+    may_split: Callable[[fx.Node], bool]
+    completed: Collection[fx.Node] = ()
+    carrying: Mapping[fx.Node, Way] | None = None
+    """In the second sweep, the ops that work on partial sums."""
+
+    def run(self, program: Program) -> dict[fx.Node, Way]:
+        self.ways: dict[fx.Node, Way] = {}
+        for node in program.nodes:
+            if way := self.given.get(node) or self._way(node):
+                self.ways[node] = way
+        return self.ways
+
+    def _layout(self, node: fx.Node) -> Placement:
+        layout = self.ways[node].outputs[0] if node in self.ways and node not in self.completed else "replicated"
+        # If one reader needs the total, all of them may as well have it.
+        is_total = layout == "partial" and self.carrying is None and any(needs_total(each, node) for each in node.users)
+        return "replicated" if is_total else layout
+
+    def _way(self, node: fx.Node) -> Way | None:
+        if node.target is operator.getitem:
+            source = self.ways.get(ops.operand(node))
+            return source and Way({}, (source.outputs[ops.literal(node)],))
+        if self.carrying and node in self.carrying:
+            return self.carrying[node]
+        layouts = {each: own for each in node.all_input_nodes if (own := self._layout(each)) != "replicated"}
+        name = ops.name_of(node)
+        splits = {each: own for each, own in layouts.items() if isinstance(own, Split)}
+        if not layouts:
+            return None
+        if name.startswith("new_") or (reads_shape_only(node) and not splits) or (node.target is ops.result and splits):
+            return Way(layouts, ("replicated",) * len(output_types(node)))
+        if not self.may_split(node):
+            return None
+        if not splits:
+            terms = dict.fromkeys(node.all_input_nodes, "partial") if name == "add" else layouts
+            return Way(terms, ("partial",)) if self.carrying is None and keeps_partial(node, list(layouts)) else None
+        options = [way for each, own in splits.items() if (way := self.rules.way(node, each, own))]
+        if not options and name in RESHAPES and facts(node).phase == "backward" and self.carrying is None:
+            # The gradient of something that each rank read a slice of, such as a key head shared by several ranks.
+            return Way(dict.fromkeys(splits, "partial"), ("partial",)) if keeps_partial(node, list(splits)) else None
+
+        def gathered_bytes(way: Way) -> int:
+            return sum(
+                self.costs.sizes(facts(each).value.nbytes)
+                for each, own in splits.items()
+                if way.inputs.get(each) != own
+            )
+
+        return min(options, key=gathered_bytes, default=None)
+
+
+def _cheapest_cut(
+    program: Program, ways: dict[fx.Node, Way], costs: CostModel
+) -> tuple[frozenset[fx.Node], dict[fx.Node, Way]]:
+    """The partial sums to complete, and the ops before them that pass partial sums on."""
+    partial = [node for node, way in ways.items() if way.outputs == ("partial",) and is_tensor(node)]
+    passing = {node: ways[node] for node in partial if set(ways[node].inputs.values()) == {"partial"}}
+    members = set(partial)
+    # Edges run backwards, because of the equal cuts networkx returns the one nearest its sink, and we want the first.
+    network = nx.DiGraph()
+    network.add_nodes_from(("end", "start"))
+    for node in partial:
+        nbytes = costs.sizes(facts(node).value.nbytes)
+        seconds = costs.collective_seconds(Collective("all_reduce", "tp", nbytes), program)
+        if all(user.target is ops.gradient for user in node.users):
+            seconds -= 0.99 * costs.collective_seconds(Collective("all_reduce", "tp", 1), program)  # These share one.
+        network.add_edge((node, "out"), (node, "in"), capacity=max(1, round(seconds * 1e12)))
+        if node not in passing or members.isdisjoint(node.all_input_nodes):
+            network.add_edge((node, "in"), "start")
+        for user in node.users:
+            if user in passing and node in passing[user].inputs:
+                network.add_edge((user, "in"), (node, "out"))
+            elif user not in ways or ways[user].inputs.get(node) != "partial":
+                network.add_edge("end", (node, "out"))
+    _, (_, before) = nx.minimum_cut(network, "end", "start")
+    completed = frozenset(node for node in partial if (node, "in") in before and (node, "out") not in before)
+    return completed, {node: way for node, way in passing.items() if (node, "in") in before}
