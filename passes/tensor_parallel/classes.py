@@ -174,7 +174,8 @@ def _by_heads(classes: Classes, found: DimensionClass, ranks: int) -> DimensionC
     if heads % ranks:
         degrees = ", ".join(str(each) for each in range(1, heads + 1) if heads % each == 0)
         raise StrategyError(
-            f"tp={ranks} does not divide the {heads} attention heads of {facts(node).module or 'the model'}. Use tp={degrees}."
+            f"tp={ranks} does not divide the {heads} attention heads of {facts(node).module or 'the model'}. "
+            f"Use tp={degrees}."
         )
     return classes.around(query, split._replace(units=ranks))
 
@@ -206,7 +207,8 @@ def _record(
     share = held / sum(each.nbytes for each in parameters)
     context.record(
         "split",
-        f"{kinds['attention']} classes of heads and {kinds['other']} of widths or vocabularies; a rank holds {share:.0%} of the weights",
+        f"{kinds['attention']} classes of heads and {kinds['other']} of widths or vocabularies; "
+        f"a rank holds {share:.0%} of the weights",
     )
     groups: dict[tuple[str, str], list[str]] = {}
     for index, each in enumerate(parameters):

@@ -11,18 +11,13 @@ from torch import fx
 from autopar.ir import kernels, ops
 from autopar.ir.facts import Facts, Phase, Placement, TensorType, facts
 from autopar.ir.program import Builder, Program
-from autopar.ir.split import Split, quotient
+from autopar.ir.split import Split
+from autopar.passes.tensor_parallel.local_ops import local_call
 from autopar.passes.tensor_parallel.propagation import Layouts
-from autopar.passes.tensor_parallel.rules import CUTS, RESHAPES, Way, slice_bounds
+from autopar.passes.tensor_parallel.rules import RESHAPES, Way
 from autopar.passes.tensor_parallel.signatures import output_types, shape
 
 aten = torch.ops.aten
-_BY_SPAN = {
-    "embedding": kernels.split_embedding,
-    "embedding_dense_backward": kernels.split_embedding_backward,
-    "nll_loss_forward": kernels.split_nll_loss,
-    "nll_loss_backward": kernels.split_nll_loss_backward,
-}
 
 
 class LocalGraph:
@@ -129,51 +124,12 @@ class LocalGraph:
             (node.args, node.kwargs), lambda each: self.form(each, way.inputs.get(each, "replicated"))
         )
         known = replace(facts(node), **self._changes(node, way))
-        name, target = ops.name_of(node), node.target
-        # The tensor that an op's size arguments describe: its first argument, or else its result.
-        described = (
-            way.inputs.get(node.all_input_nodes[0])
-            if name in (*CUTS, "slice", "embedding", "nll_loss_forward", "mean")
-            else way.outputs[0]
-        )
-        if node.target is ops.result:
-            split = way.inputs[ops.operand(node)]
-            args, target = (args[0], shape(node.args[0]), tuple(split), args[1]), ops.split_result
-        elif not isinstance(described, Split):
-            pass
-        elif name in RESHAPES or name == "expand":
-            args, target = (
-                (args[0], list(known.value.shape)),
-                aten.expand.default if name == "expand" else aten.view.default,
-            )
-        elif name in CUTS:
-            dim = ops.argument(node, "dim")
-            args, target = (args[0], [each.shape[dim] for each in known.value], dim), aten.split_with_sizes.default
-        elif name in ("slice", "slice_backward", "select_backward"):
-            args = self._slice_arguments(node, args, described, known)
-        elif name == "mean" and way.outputs == ("partial",):
-            args, target = (
-                (quotient(facts(ops.operand(node)).value.numel, facts(node).value.numel), *args),
-                kernels.split_mean,
-            )
-        elif name.startswith("_log_softmax") and described.dim == ops.argument(node, "dim") % len(shape(node)):
-            return self._log_softmax(node, args, described.dim, known)
-        elif name in _BY_SPAN and described.dim == (
-            0 if name.startswith("embedding") else len(shape(ops.argument(node, "self"))) - 1
-        ):
-            size = shape(node.args[0] if name in ("embedding", "nll_loss_forward") else node)[described.dim]
-            first = size // described.units * described.first(*self.place)
-            args, target = ((first, described.local(size, *self.place), size), *args), _BY_SPAN[name]
-        return self.builder.call(target, tuple(args), known, kwargs, node.name)  # type: ignore[arg-type]
-
-    def _slice_arguments(self, node: fx.Node, args: Any, split: Split, known: Facts) -> tuple[Any, ...]:
-        name = ops.name_of(node)
-        head = (args[0],) if name == "slice" else (args[0], list(known.value.shape))
-        if name == "select_backward" or split.dim != ops.argument(node, "dim") % len(shape(node)):
-            return (*head, *args[len(head) :])
-        bounds = slice_bounds(node)
-        assert bounds
-        return (*head, split.dim, *(split.local(each, *self.place) for each in bounds[1:]), 1)
+        split = way.outputs[0]
+        is_log_softmax = ops.name_of(node).startswith("_log_softmax")
+        if is_log_softmax and isinstance(split, Split) and split.dim == ops.argument(node, "dim") % len(shape(node)):
+            return self._log_softmax(node, args, split.dim, known)
+        target, args = local_call(node, way, tuple(args), known.value, self.place)
+        return self.builder.call(target, args, known, kwargs, node.name)  # type: ignore[arg-type]
 
     def _log_softmax(self, node: fx.Node, args: Any, dim: int, known: Facts) -> fx.Node:
         """Over a split vocabulary, with one number per token and rank sent instead of the logits."""

@@ -41,7 +41,7 @@ def normalise(program: Program) -> Program:
 def _copy_cat(builder: Builder, node: fx.Node) -> None:
     """An empty cache is a tensor of shape [0], which `cat` accepts beside any other."""
     kept = [builder.copies[each] for each in ops.literal(node, 0) if shape(each) != (0,)]
-    if len(kept) == 1 and facts(kept[0]).value == facts(node).value and not ops.view_base(kept[0]).op == "placeholder":
+    if len(kept) == 1 and facts(kept[0]).value == facts(node).value and ops.view_base(kept[0]).op != "placeholder":
         builder.copies[node] = kept[0]
     elif kept and all(facts(each).value.dtype == facts(node).value.dtype for each in kept):
         builder.copy(node).update_arg(0, kept)

@@ -91,11 +91,13 @@ class _Sweep:
         if not layouts:
             return None
         if name.startswith("new_") or (reads_shape_only(node) and not splits) or (node.target is ops.result and splits):
-            return Way(layouts, ("replicated",) * len(output_types(node)))
+            return Way(layouts, tuple("replicated" for _ in output_types(node)))
         if not self.may_split(node):
             return None
         if not splits:
-            terms = dict.fromkeys(node.all_input_nodes, "partial") if name == "add" else layouts
+            terms: Mapping[fx.Node, Placement] = (
+                dict.fromkeys(node.all_input_nodes, "partial") if name == "add" else layouts
+            )
             return Way(terms, ("partial",)) if self.carrying is None and keeps_partial(node, list(layouts)) else None
         options = [way for each, own in splits.items() if (way := self.rules.way(node, each, own))]
         if not options and name in RESHAPES and facts(node).phase == "backward" and self.carrying is None:

@@ -3,7 +3,7 @@
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate, pairwise
@@ -30,7 +30,7 @@ _BY_INDEX = {"embedding", "embedding_dense_backward", "nll_loss_forward", "nll_l
 class Way:
     """Layouts with which an op computes its share locally. Inputs that are not listed must be replicated."""
 
-    inputs: dict[fx.Node, Placement]
+    inputs: Mapping[fx.Node, Placement]
     outputs: tuple[Placement, ...]
 
 
@@ -135,11 +135,11 @@ def _by_factor(node: fx.Node, known: Signature, port: Port, split: Split) -> Way
             if layout is None or inputs.setdefault(source, layout) != layout:
                 return None
     outputs: list[Any] = []
-    for factors, value in zip(known.outputs, output_types(node), strict=True):
-        if factors is None:
+    for own, value in zip(known.outputs, output_types(node), strict=True):
+        if own is None:
             outputs.append("replicated")
-        elif factor in list(factors):
-            outputs.append(placed(factors, value.shape))
+        elif factor in list(own):
+            outputs.append(placed(own, value.shape))
         else:
             outputs.append("partial" if factor in list(known.summed) else None)
     if "partial" in outputs and known.addend is not None:

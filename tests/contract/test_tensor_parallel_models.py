@@ -12,5 +12,9 @@ CASES = [(name, dp, tp, flag) for name in MODELS for dp, tp in MESHES for flag i
 
 @pytest.mark.parametrize(("name", "dp", "tp", "sequence_parallel"), sweep(CASES, QUICK))
 def test_tensor_parallel_training_follows_the_reference(ranks, name, dp, tp, sequence_parallel):
-    strategy = {"tp": tp, "sequence_parallel": sequence_parallel, "zero": (MODELS.index(name) + 2 * sequence_parallel) % 4}
+    strategy = {
+        "tp": tp,
+        "sequence_parallel": sequence_parallel,
+        "zero": (MODELS.index(name) + 2 * sequence_parallel) % 4,
+    }
     ranks.run(dp * tp, check_training, name, strategy)
