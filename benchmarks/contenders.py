@@ -12,8 +12,16 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    PrepareModuleInput,
+    RowwiseParallel,
+    loss_parallel,
+    parallelize_module,
+)
 from torch.nn.parallel import DistributedDataParallel
-from workload import LEARNING_RATE, build_optimizer
+from workload import LEARNING_RATE, Shape, build_batch, build_optimizer
 
 
 @dataclass
@@ -51,6 +59,12 @@ class DeepSpeedTrainer(Trainer):
         self.model.step()
 
 
+class DTensorTrainer(Trainer):
+    def step(self, batch: Tensor) -> float:
+        with loss_parallel():  # the logits stay split, as autopar's do
+            return super().step(batch)
+
+
 class AutoparTrainer(Trainer):
     def collectives_per_step(self) -> int:
         nodes = (node for module in self.model.graphs.values() for node in module.graph.nodes)
@@ -82,6 +96,31 @@ def with_fsdp2(model: nn.Module, *, reshard: bool) -> Trainer:
     return Trainer(model, build_optimizer(model.parameters()))
 
 
+def with_dtensor(model: nn.Module) -> Trainer:
+    """Megatron's layout, written by hand for this model."""
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    whole = {"hidden_states": Replicate()}
+    for layer in model.model.layers:
+        plan = {
+            # With one DTensor as their input, sibling projections share one all-reduce in backward.
+            "self_attn": PrepareModuleInput(input_kwarg_layouts=whole, desired_input_kwarg_layouts=whole),
+            "mlp": PrepareModuleInput(input_layouts=Replicate(), desired_input_layouts=Replicate()),
+            **{f"self_attn.{name}_proj": ColwiseParallel() for name in "qkv"},
+            **{f"mlp.{name}_proj": ColwiseParallel() for name in ("gate", "up")},
+            "self_attn.o_proj": RowwiseParallel(),
+            "mlp.down_proj": RowwiseParallel(),
+        }
+        parallelize_module(layer, mesh, plan)
+    ends = {
+        "model.embed_tokens": RowwiseParallel(input_layouts=Replicate()),
+        "lm_head": ColwiseParallel(use_local_output=False),
+    }
+    parallelize_module(model, mesh, ends)
+    # One fused call cannot mix DTensors with the norms' plain weights.
+    groups = [[each for each in model.parameters() if isinstance(each, DTensor) == split] for split in (True, False)]
+    return DTensorTrainer(model, build_optimizer({"params": group} for group in groups))
+
+
 def with_fairscale(model: nn.Module) -> Trainer:
     from fairscale.nn.data_parallel import ShardedDataParallel
     from fairscale.optim import OSS
@@ -105,10 +144,11 @@ def with_deepspeed(model: nn.Module, *, stage: int) -> Trainer:
     return DeepSpeedTrainer(engine, optimizer)
 
 
-def with_autopar(model: nn.Module, **strategy: Any) -> Trainer:
+def with_autopar(model: nn.Module, example: Tensor | None = None, **strategy: Any) -> Trainer:
     import autopar
 
-    model = autopar.compile(model, autopar.Strategy(**strategy))
+    inputs = None if example is None else {"input_ids": example, "labels": example}
+    model = autopar.compile(model, autopar.Strategy(**strategy), example_inputs=inputs)
     return AutoparTrainer(model, build_optimizer(model.parameters()))
 
 
@@ -116,9 +156,15 @@ def with_autopar(model: nn.Module, **strategy: Any) -> Trainer:
 class Contender:
     name: str  # for --only and the JSON file
     title: str
-    prepare: Callable[[nn.Module], Trainer]
+    prepare: Callable[..., Trainer]  # takes the model
     package: str = "torch"
     rivals: tuple[str, ...] = ()  # the report gives this contender's speed-up over each
+    tensor_parallel: bool = False
+    needs_example: bool = False  # `prepare` also takes a batch
+
+    def batch(self, shape: Shape) -> Tensor:
+        """Tensor-parallel ranks work together on rank 0's batch."""
+        return build_batch(shape, 0 if self.tensor_parallel else dist.get_rank())
 
     @property
     def installed(self) -> bool:
@@ -126,7 +172,9 @@ class Contender:
 
 
 def ours(name: str, title: str, rivals: tuple[str, ...] = (), **strategy: Any) -> Contender:
-    return Contender(name, title, partial(with_autopar, **strategy), "autopar", rivals)
+    is_split = "tp" in strategy
+    prepare = partial(with_autopar, **strategy)
+    return Contender(name, title, prepare, "autopar", rivals, tensor_parallel=is_split, needs_example=is_split)
 
 
 # Its ranks never average their gradients, so it is the floor for time and its loss is its own.
@@ -148,5 +196,10 @@ CONTENDERS = {
         ours("autopar-2", "autopar stage 2", ("ddp", "fsdp2", "fairscale", "deepspeed-2", "autopar-greedy"), zero=2),
         ours("autopar-3", "autopar stage 3", ("fsdp2-reshard", "deepspeed-3"), zero=3),
         ours("autopar-greedy", "autopar stage 2, greedy, no buckets", zero=2, partition="greedy", bucket_mb=0),
+        Contender("dtensor-tp", "DTensor tp=2", with_dtensor, tensor_parallel=True),
+        ours("autopar-tp", "autopar tp=2", ("dtensor-tp",), tp=2, sequence_parallel=False),
+        ours(
+            "autopar-sp", "autopar tp=2, sequence parallel", ("dtensor-tp", "autopar-tp"), tp=2, sequence_parallel=True
+        ),
     )
 }

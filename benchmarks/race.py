@@ -1,4 +1,4 @@
-"""Race autopar against other data-parallel systems on a small Llama, on two CPU ranks of one thread.
+"""Race autopar against data- and tensor-parallel systems on a small Llama, on two CPU ranks of one thread.
 
 python benchmarks/race.py
 python benchmarks/race.py --only local fsdp2 autopar-2 --shape 1x128 --rounds 20
@@ -26,6 +26,7 @@ from workload import Shape
 
 RANKS = 2
 SHAPES = [Shape(1, 128), Shape(2, 256)]
+SHARED_BATCH = " At tp=2 both ranks work on one such batch, so a step has half the tokens and another loss."
 
 
 def parse_shape(text: str) -> Shape:
@@ -79,14 +80,16 @@ def main() -> None:
             f"### {shape} tokens per rank",
             results_table(names, results),
             f"Timed steps: {rounds}. The loss is that of step {WARMUP_STEPS + rounds}."
-            + (" Without communication the ranks train apart, so that loss is its own." * (BASELINE.name in results)),
+            + (" Without communication the ranks train apart, so that loss is its own." * (BASELINE.name in results))
+            + SHARED_BATCH * any(CONTENDERS[name].tensor_parallel for name in results),
             speedup_table(results),
         ]
         print("\n" + "\n\n".join(filter(None, sections)), flush=True)
 
         if arguments.json:
             races[str(shape)] = {
-                name: {"median_seconds": result.median_seconds, **asdict(result)} for name, result in results.items()
+                name: {"median_seconds": result.median_seconds, "loss": result.loss, **asdict(result)}
+                for name, result in results.items()
             }
             skipped = [name for name in names if name not in installed]
             arguments.json.write_text(json.dumps({"setup": setup, "skipped": skipped, "races": races}, indent=2) + "\n")

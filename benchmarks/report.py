@@ -9,11 +9,19 @@ LOSS_TOLERANCE = 1e-3
 
 
 def diverged(results: dict[str, Measurement]) -> list[str]:
-    """Name the contenders whose loss differs from that of the others."""
-    losses = {name: result.loss for name, result in results.items() if name != BASELINE.name}
+    """Name the contenders whose loss differs from that of the others that saw the same batches."""
+    split = {name: result.loss for name, result in results.items() if CONTENDERS[name].tensor_parallel}
+    averaged = {name: result.loss for name, result in results.items() if name not in split and name != BASELINE.name}
+    # Rank 0 of the baseline is a single process on the batch that tensor-parallel ranks share.
+    alone = results[BASELINE.name].losses[0] if BASELINE.name in results else None
+    return differing(averaged, averaged.get("ddp")) + differing(split, alone)
+
+
+def differing(losses: dict[str, float], expected: float | None) -> list[str]:
     if not losses:
         return []
-    expected = losses.get("ddp", statistics.median_low(losses.values()))
+    if expected is None:
+        expected = statistics.median_low(losses.values())
     return [name for name, loss in losses.items() if not abs(loss - expected) <= LOSS_TOLERANCE]  # NaN differs too
 
 

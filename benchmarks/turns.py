@@ -12,7 +12,7 @@ import torch.distributed as dist
 from contenders import CONTENDERS, Trainer
 from peak_memory import measure_peak_bytes
 from torch import Tensor
-from workload import Shape, build_batch, build_llama
+from workload import Shape, build_llama
 
 WARMUP_STEPS = 2
 
@@ -21,22 +21,26 @@ WARMUP_STEPS = 2
 class Measurement:
     step_seconds: list[float]
     peak_bytes: int
-    loss: float
+    losses: list[float]  # by rank
     collectives: int | None
 
     @property
     def median_seconds(self) -> float:
         return statistics.median(self.step_seconds)
 
+    @property
+    def loss(self) -> float:
+        return statistics.fmean(self.losses)
+
 
 def take_turns(names: list[str], shape: Shape, rounds: int) -> dict[str, Measurement]:
     # DeepSpeed calls deprecated collectives, and torch would warn again in the middle of every step.
     warnings.filterwarnings("ignore", category=FutureWarning, module=r"torch\.distributed")
-    batch = build_batch(shape, dist.get_rank())
+    batches = {name: CONTENDERS[name].batch(shape) for name in names}
     trainers, peak_bytes = {}, {}
     for name in names:
         announce(f"{shape}: warming up {name}")
-        trainers[name], peak_bytes[name] = warm_up(name, batch)
+        trainers[name], peak_bytes[name] = warm_up(name, batches[name])
 
     # Otherwise one contender's turn would pay for a garbage collection over everybody's objects.
     gc.freeze()
@@ -48,12 +52,12 @@ def take_turns(names: list[str], shape: Shape, rounds: int) -> dict[str, Measure
         for name in random.Random(number).sample(names, len(names)):
             dist.barrier()
             start = time.perf_counter()
-            losses[name] = trainers[name].step(batch)
+            losses[name] = trainers[name].step(batches[name])
             dist.barrier()
             seconds[name].append(time.perf_counter() - start)
 
     return {
-        name: Measurement(seconds[name], peak_bytes[name], losses[name], trainers[name].collectives_per_step())
+        name: Measurement(seconds[name], peak_bytes[name], [losses[name]], trainers[name].collectives_per_step())
         for name in names
     }
 
@@ -62,7 +66,8 @@ def warm_up(name: str, batch: Tensor) -> tuple[Trainer, int]:
     """Take two untimed steps. The first compiles and creates optimizer state, and the second gives the peak memory."""
 
     def build() -> Trainer:
-        trainer = CONTENDERS[name].prepare(build_llama())
+        contender, model = CONTENDERS[name], build_llama()
+        trainer = contender.prepare(model, batch) if contender.needs_example else contender.prepare(model)
         trainer.step(batch)
         return trainer
 
@@ -70,11 +75,11 @@ def warm_up(name: str, batch: Tensor) -> tuple[Trainer, int]:
 
 
 def merge_ranks(measurements: list[Measurement]) -> Measurement:
-    """Take the slowest rank of each round, the fullest rank, and the mean loss."""
+    """Take the slowest rank of each round, the fullest rank, and every rank's loss."""
     return Measurement(
         step_seconds=[max(times) for times in zip(*(each.step_seconds for each in measurements), strict=True)],
         peak_bytes=max(each.peak_bytes for each in measurements),
-        loss=statistics.fmean(each.loss for each in measurements),
+        losses=[each.loss for each in measurements],
         collectives=measurements[0].collectives,
     )
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -36,7 +37,7 @@ def build_llama(layers: int = 8) -> LlamaForCausalLM:
     return LlamaForCausalLM(config)
 
 
-def build_optimizer(parameters: Iterable[nn.Parameter]) -> torch.optim.AdamW:
+def build_optimizer(parameters: Iterable[nn.Parameter] | Iterable[dict[str, Any]]) -> torch.optim.AdamW:
     return torch.optim.AdamW(parameters, lr=LEARNING_RATE, fused=True)
 
 
