@@ -27,7 +27,7 @@ def measure_peak_bytes(build: Callable[[], State], run: Callable[[State], object
     """
     gc.collect()
     with counting_on_all_threads():
-        before_bytes = highest_total_bytes(lambda: None)
+        before_bytes = live_bytes()
         state = build()
         gc.collect()
         return state, highest_total_bytes(lambda: run(state)) - before_bytes
@@ -47,6 +47,10 @@ def counting_on_all_threads() -> Iterator[None]:
         yield
     finally:
         switch.value = previous
+
+
+def live_bytes() -> int:
+    return highest_total_bytes(lambda: None)
 
 
 def highest_total_bytes(work: Callable[[], object]) -> int:
