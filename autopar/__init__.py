@@ -4,6 +4,7 @@ from autopar.compiler import compile
 from autopar.cost_models.hardware import Cluster
 from autopar.errors import AutoparError
 from autopar.parallel_module import ParallelModule, full_state_dict
+from autopar.passes.user_pass.definition import Pass
 from autopar.strategy import Strategy
 
-__all__ = ["AutoparError", "Cluster", "ParallelModule", "Strategy", "compile", "full_state_dict"]
+__all__ = ["AutoparError", "Cluster", "ParallelModule", "Pass", "Strategy", "compile", "full_state_dict"]

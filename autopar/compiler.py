@@ -3,6 +3,7 @@
 import itertools
 import os
 import warnings
+from collections.abc import Sequence
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,9 @@ from autopar.cost_models.hardware import Cluster, this_host
 from autopar.engine import Engine, refuse_parameter_hooks, refuse_weight_updates
 from autopar.errors import AutoparError, OutOfStepError, StrategyError
 from autopar.parallel_module import ParallelModule
+from autopar.passes.order import PASSES
 from autopar.passes.sharding_partition import UNBALANCED
+from autopar.passes.user_pass.definition import Pass, check_passes, describe_pass
 from autopar.planner.resolve import Resolution, resolve, with_degrees
 from autopar.planner.skeleton import skeleton
 from autopar.runtime.executable import Session
@@ -41,6 +44,7 @@ def compile(
     cluster: Cluster | str | None = None,
     mesh: DeviceMesh | None = None,
     dump_dir: str | os.PathLike[str] | None = None,
+    passes: Sequence[Pass] = (),
     timeout: float = 600,
 ) -> ParallelModule:
     """Compile `model` for training on all ranks. Every rank calls this, and makes its optimizer afterwards.
@@ -48,6 +52,7 @@ def compile(
     `example_inputs` is a tensor, a tuple of arguments or a dict of keywords; without it the trace waits for the first
     call. `cluster` is the hardware that decisions are priced on, by default this job's. `mesh` picks the ranks, by
     default all. `timeout` is how many seconds a rank waits for the others. If this raises, the model is untouched.
+    `passes` are your own graph transformations.
     """
     if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 0 < timeout < 1e9:
         raise AutoparError(f"timeout={timeout!r} is not valid. Give a number of seconds above zero.")
@@ -56,7 +61,9 @@ def compile(
 
     def describe() -> dict[str, Any]:
         _check_model(model)
-        return _description(model, with_degrees(_on_mesh(as_strategy(strategy), mesh), world.size))
+        check_passes(passes, PASSES)
+        own = {f"passes[{position}]": describe_pass(each) for position, each in enumerate(passes)}
+        return _description(model, with_degrees(_on_mesh(as_strategy(strategy), mesh), world.size)) | own
 
     _require_same(world.together("checking its model and strategy", describe))
     example: Trace | None = None
@@ -73,15 +80,18 @@ def compile(
         if world.rank:
             return None
         program = example.program if example else skeleton(describe_parameters(model))
-        return next(_SERIALS), resolve(wanted, program, hardware, traced=example is not None)
+        return next(_SERIALS), resolve(wanted, program, hardware, traced=example is not None, passes=passes)
 
     decided = world.together("compiling", decide, example_inputs is None)[0]
     assert decided
     world.salt, resolution = decided
+    if example and passes:
+        # So far only rank 0 has run them, and one that fails elsewhere must do so before the model is taken over.
+        trial = (example.program, world.rank, resolution.settled, passes)
+        world.together("running your passes", lambda: len(resolution.run_passes(*trial)))
     world.arrange(resolution.mesh)
-    engine = Engine(
-        model, resolution, _take_over(model, resolution, world), None if dump_dir is None else Path(dump_dir)
-    )
+    session = _take_over(model, resolution, world)
+    engine = Engine(model, resolution, session, None if dump_dir is None else Path(dump_dir), tuple(passes))
     if example:
         with torch.enable_grad():
             engine.add(engine.describe(*_example_call(example_inputs, world)), example)
@@ -165,7 +175,8 @@ def _require_same(descriptions: list[dict[str, Any]]) -> None:
             if first.get(subject) != other.get(subject):
                 raise OutOfStepError(
                     f"The ranks disagree about {subject}: {first.get(subject, 'absent')} on rank 0 but "
-                    f"{other.get(subject, 'absent')} on rank {rank}. Give every rank the same model and strategy."
+                    f"{other.get(subject, 'absent')} on rank {rank}. "
+                    "Give every rank the same model, strategy and passes."
                 )
 
 

@@ -20,6 +20,7 @@ from autopar.ir.program import Program
 from autopar.passes.context import Decision, Settled
 from autopar.passes.dumps import write_dumps
 from autopar.passes.order import Outcome
+from autopar.passes.user_pass.definition import Pass
 from autopar.planner.resolve import Resolution
 from autopar.planner.skeleton import skeleton
 from autopar.runtime.executable import Executable, Session
@@ -37,20 +38,28 @@ class _Compiled:
 
 
 class Engine:
-    def __init__(self, model: nn.Module, resolution: Resolution, session: Session, dump_dir: Path | None) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        resolution: Resolution,
+        session: Session,
+        dump_dir: Path | None,
+        passes: tuple[Pass, ...],
+    ) -> None:
+        self._passes = passes
         self.model, self.resolution, self.session, self._dump_dir = model, resolution, session, dump_dir
         self.weights, self.world = session.gradients.weights, session.gradients.world
         self._state: PythonState | None = None
         self._compiled: list[_Compiled] = []
         """The most recently used first."""
         self._agreed: dict[Any, tuple[Settled, list[tuple[Decision, ...]]]] = {}
-        self._explained = self._run_passes(skeleton(self.weights.described), resolution.settled)
+        self._explained = resolution.run_passes(skeleton(self.weights.described), self.world.rank, resolution.settled)
         self._explained_is_trace = False
         session.latest = Executable(self._explained[-1].program, session)
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call = self.describe(args, kwargs)
-        compiled = self._find(call) or self.add(call)
+        compiled = self.compiled_for(call)
         return compiled.trace.finish(call.state, compiled.executable([*call.tensors, *compiled.trace.constants]))
 
     def describe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
@@ -64,6 +73,9 @@ class Engine:
         if any(map(gradient_hooks, parameters)):
             refuse_parameter_hooks(self.model)
         return describe_call(self._state, parameters, args, kwargs)
+
+    def compiled_for(self, call: Call) -> _Compiled:
+        return self._find(call) or self.add(call)
 
     def _find(self, call: Call) -> _Compiled | None:
         shapes = call.shapes
@@ -87,7 +99,7 @@ class Engine:
         return traced
 
     def _run_passes(self, program: Program, settled: Settled) -> list[Outcome]:
-        return self.resolution.run_passes(program, self.world.rank, settled)
+        return self.resolution.run_passes(program, self.world.rank, settled, self._passes)
 
     def add(self, call: Call, traced: Trace | None = None) -> _Compiled:
         """Compile for `call`. The first of its kind fixes the collectives for all ranks; later ones talk to nobody."""

@@ -1,7 +1,8 @@
 """The passes in order, and the runner that verifies the program after each."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from autopar.errors import VerifierError
 from autopar.ir.program import Program
@@ -11,6 +12,8 @@ from autopar.passes.context import Context, Decision
 from autopar.passes.sequence_parallel import sequence_parallel
 from autopar.passes.sharding_partition import sharding_partition
 from autopar.passes.tensor_parallel import tensor_parallel
+from autopar.passes.user_pass import run_user_pass
+from autopar.passes.user_pass.definition import Pass
 
 PASSES: dict[str, Callable[[Program, Context], Program]] = {
     "capture": lambda program, context: program,
@@ -30,9 +33,19 @@ class Outcome:
     decisions: tuple[Decision, ...]
 
 
-def run_passes(program: Program, context: Context) -> list[Outcome]:
+def _in_order(passes: Sequence[Pass]) -> list[tuple[str, Callable[[Program, Context], Program]]]:
+    """Each of the user's passes comes right after the one that it follows, or after those listed earlier that do."""
+
+    def followers(name: str) -> list[tuple[str, Callable[[Program, Context], Program]]]:
+        direct = (each for each in passes if each.after == name)
+        return [step for each in direct for step in ((each.name, partial(run_user_pass, each)), *followers(each.name))]
+
+    return [step for name, run in PASSES.items() for step in ((name, run), *followers(name))]
+
+
+def run_passes(program: Program, context: Context, passes: Sequence[Pass] = ()) -> list[Outcome]:
     outcomes = []
-    for name, run in PASSES.items():
+    for name, run in _in_order(passes):
         own = replace(context, decisions=[])
         before, program = program, run(program, own)
         try:

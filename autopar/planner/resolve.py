@@ -1,6 +1,6 @@
 """Settle everything that decides where parameters live: the mesh, the splits, the ZeRO stage and the partition."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -15,6 +15,7 @@ from autopar.ir.mesh import Mesh
 from autopar.ir.program import Program
 from autopar.passes.context import TIE, Context, Decision, Settled
 from autopar.passes.order import Outcome, run_passes
+from autopar.passes.user_pass.definition import Pass
 from autopar.strategy import Strategy
 
 # Without a trace the activations are unknown, so model state may take only this share of the memory.
@@ -36,9 +37,9 @@ class Resolution:
     def costs(self, program: Program) -> CostModel:
         return CostModel(self.cluster, optimizer_cost(self.strategy.optimizer), program.hints)
 
-    def run_passes(self, program: Program, rank: int, settled: Settled) -> list[Outcome]:
+    def run_passes(self, program: Program, rank: int, settled: Settled, passes: Sequence[Pass] = ()) -> list[Outcome]:
         context = Context(self.strategy, self.costs(program), settled)
-        outcomes = run_passes(replace(program, mesh=self.mesh, rank=rank), context)
+        outcomes = run_passes(replace(program, mesh=self.mesh, rank=rank), context, passes)
         return [replace(each, decisions=self.decisions.get(each.name, ()) + each.decisions) for each in outcomes]
 
 
@@ -65,14 +66,16 @@ def _divisors(number: int) -> str:
     return ", ".join(str(each) for each in range(1, number + 1) if number % each == 0)
 
 
-def resolve(strategy: Strategy, program: Program, cluster: Cluster, traced: bool) -> Resolution:
+def resolve(
+    strategy: Strategy, program: Program, cluster: Cluster, traced: bool, passes: Sequence[Pass] = ()
+) -> Resolution:
     """`strategy` has its degrees. `program` is a trace of the example inputs, or else a skeleton."""
     budget = cluster.usable_bytes * (1 if traced else _STATE_SHARE_UNTRACED)
     decisions: dict[str, Decision] = {}
 
     @cache
     def attempt(candidate: Strategy) -> tuple[Resolution, Program]:
-        return _attempt(candidate, program, cluster)
+        return _attempt(candidate, program, cluster, passes if traced else ())
 
     def choose(subject: str, options: Mapping[Any, Strategy]) -> tuple[Any, Decision]:
         """The fastest option that fits. They are listed from the least memory to the most, and the first wins a tie."""
@@ -102,11 +105,13 @@ def resolve(strategy: Strategy, program: Program, cluster: Cluster, traced: bool
     return replace(resolution, decisions=resolution.decisions | leading)
 
 
-def _attempt(strategy: Strategy, program: Program, cluster: Cluster) -> tuple[Resolution, Program]:
+def _attempt(
+    strategy: Strategy, program: Program, cluster: Cluster, passes: Sequence[Pass]
+) -> tuple[Resolution, Program]:
     assert strategy.dp and strategy.shard_size
     shard = strategy.shard_size if strategy.zero else 1
     draft = Resolution(strategy, cluster, Mesh(strategy.dp // shard, shard, strategy.tp), Settled(), {})
-    outcomes = draft.run_passes(program, 0, Settled())
+    outcomes = draft.run_passes(program, 0, Settled(), passes)
     final = outcomes[-1].program
     assert final.partition
     return replace(
