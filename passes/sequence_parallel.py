@@ -7,6 +7,7 @@ Afterwards only slices are kept for backward, which gathers them again. The grad
 to slices are partial sums, completed together at the end of backward.
 """
 
+from collections import deque
 from dataclasses import replace
 from typing import Any
 
@@ -14,14 +15,14 @@ from torch import fx
 
 from autopar.cost_models.compute import is_attention, work
 from autopar.ir import ops
-from autopar.ir.facts import facts
+from autopar.ir.facts import TensorType, facts
 from autopar.ir.program import Program
 from autopar.ir.split import Split
 from autopar.passes.context import Context
 from autopar.passes.tensor_parallel.local_graph import LocalGraph
-from autopar.passes.tensor_parallel.propagation import propagate, upstream
-from autopar.passes.tensor_parallel.rules import Rules, Way
-from autopar.passes.tensor_parallel.signatures import is_tensor, shape
+from autopar.passes.tensor_parallel.propagation import Layouts, propagate, upstream
+from autopar.passes.tensor_parallel.rules import RESHAPES, Rules, Way, reads_shape_only
+from autopar.passes.tensor_parallel.signatures import is_tensor, output_types, shape
 
 
 def sequence_parallel(program: Program, context: Context) -> Program:
@@ -31,12 +32,28 @@ def sequence_parallel(program: Program, context: Context) -> Program:
     given: dict[fx.Node, Way] = {}
     for start in program.calls(ops.start_all_reduce):
         (done,) = start.users
-        if split := _sequence_split(done, rules, lengths, context):
+        if split := _sequence_split(done, rules, lengths):
             given[done] = Way({}, (split,))
     context.record("reduce-scatters", f"{len(given)} of {len(program.calls(ops.start_all_reduce))} all-reduces")
-    return replace(
-        program, graph=_Scattering(program, propagate(program, rules, context.costs, given, _may_split)).build()
-    )
+    layouts = propagate(program, rules, context.costs, given, _may_split)
+    if program.trains and (entries := _entries(program, layouts)):
+        layouts = propagate(program, rules, context.costs, given, _may_split, entries)
+    return replace(program, graph=_Scattering(program, layouts).build())
+
+
+def _entries(program: Program, layouts: Layouts) -> dict[fx.Node, Split]:
+    """Whole activations that a residual connection slices. Their other readers should keep only the slice too."""
+    return {
+        source: split
+        for node in program.phase("forward")
+        if node in layouts.ways and is_tensor(node)
+        for source, split in layouts.ways[node].inputs.items()
+        if isinstance(split, Split)
+        and source not in layouts.ways
+        and facts(source).dp == "split"
+        and facts(source).value == facts(node).value
+        and len(source.users) > 1
+    }
 
 
 def _may_split(node: fx.Node) -> bool:
@@ -51,21 +68,34 @@ def _sequence_lengths(program: Program) -> set[Any]:
     return {shape(each)[-2] for each in queries if len(shape(each)) > 2}
 
 
-def _sequence_split(done: fx.Node, rules: Rules, lengths: set[Any], context: Context) -> Split | None:
+def _sequence_split(done: fx.Node, rules: Rules, lengths: set[Any]) -> Split | None:
     """A product's rows are batch and sequence merged, so the sequence is found in a view that follows."""
-    view = done
-    while len(shape(view)) < 3 and (
-        following := [each for each in view.users if ops.is_view(each) and is_tensor(each)]
-    ):
-        view = following[0]
+    if len(shape(done)) < 2:
+        return None
+    rows, view = _unmerged(done)
     sizes = shape(view)
-    if len(sizes) < 2 or sizes[-1] == 1 or not any(map(_may_split, done.users)):
-        return None
     dim = max(range(len(sizes) - 1), key=lambda each: (sizes[each] in lengths, sizes[each] != 1, each))
-    if sizes[dim] == 1:
+    if sizes[dim] == 1 or sizes[-1] == 1:
         return None
-    way = upstream(rules, view, Split(dim, 1, sizes[dim])).get(done)
-    return way.outputs[0] if way and isinstance(way.outputs[0], Split) else None
+    (split,) = upstream(rules, view, Split(dim, 1, sizes[dim])).get(rows, Way({}, ("replicated",))).outputs
+    readers = (each for each in done.users if _may_split(each) and not reads_shape_only(each))
+    return split if isinstance(split, Split) and any(rules.way(each, done, split) for each in readers) else None
+
+
+def _unmerged(done: fx.Node) -> tuple[fx.Node, fx.Node]:
+    """The nearest view with more dimensions, and the tensor that it is of: `done`, or one computed from it by rows."""
+    pending, seen = deque([done] if len(shape(done)) == 2 else []), set()
+    while pending:
+        rows = pending.popleft()
+        for user in filter(_may_split, rows.users):
+            if ops.name_of(user) in RESHAPES and len(shape(user)) > 2:
+                return rows, user
+            first = output_types(user)[0]
+            if user not in seen and isinstance(first, TensorType) and first.shape == shape(done):
+                seen.add(user)
+                if ops.name_of(user) != "t" and facts(user).phase == facts(done).phase:
+                    pending.append(user)
+    return done, done
 
 
 class _Scattering(LocalGraph):

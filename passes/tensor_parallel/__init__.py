@@ -13,10 +13,10 @@ from torch import fx
 
 from autopar.errors import CaptureError
 from autopar.ir import ops
-from autopar.ir.facts import facts
+from autopar.ir.facts import Placement, facts
 from autopar.ir.program import Program
 from autopar.passes.context import Context
-from autopar.passes.tensor_parallel.classes import choose_splits
+from autopar.passes.tensor_parallel.classes import choose_splits, gathered_pieces
 from autopar.passes.tensor_parallel.local_graph import LocalGraph
 from autopar.passes.tensor_parallel.normalise import normalise
 from autopar.passes.tensor_parallel.propagation import propagate, upstream
@@ -48,7 +48,8 @@ def tensor_parallel(program: Program, context: Context) -> Program:
                 for node, way in ways.items()
                 if ops.name_of(node) == "embedding_dense_backward" and way.inputs
             }
-    local = LocalGraph(program, propagate(program, rules, context.costs, given))
+    early: dict[fx.Node, Placement] = dict.fromkeys(gathered_pieces(program, splits), "replicated")
+    local = LocalGraph(program, propagate(program, rules, context.costs, given, converted=early))
     local.stored_split = {weights[index]: each.split for index, each in splits.items() if each.stored_only}
     parameters = tuple(
         each.local(splits[index].split if index in splits else None, *local.place)

@@ -6,6 +6,9 @@ MLP width, the vocabulary. A class is usable if no op that reads it has to see i
 
 import math
 import operator
+import re
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from torch import fx
@@ -18,11 +21,12 @@ from autopar.ir.facts import facts
 from autopar.ir.program import Program
 from autopar.ir.split import Split, WeightSplit, quotient
 from autopar.passes.context import Context
-from autopar.passes.tensor_parallel.rules import Port, Rules
+from autopar.passes.tensor_parallel.rules import CUTS, Port, Rules, Way
 from autopar.passes.tensor_parallel.signatures import output_types, shape
 
 _SLACK = 1.1
 """How far above its share of the matrices a rank may be before leftover ones are stored split."""
+_LISTED = 6
 
 
 @dataclass
@@ -32,6 +36,8 @@ class DimensionClass:
     sums: list[Collective] = field(default_factory=list)
     obstacles: list[fx.Node] = field(default_factory=list)
     """Ops that need a member whole."""
+    gathered: list[fx.Node] = field(default_factory=list)
+    """Minor pieces of a fused product that are computed in parts but used whole, as a key head that ranks share is."""
     attention: fx.Node | None = None
     """An op that takes the class as independent heads."""
 
@@ -60,6 +66,7 @@ class Classes:
     def around(self, seed: fx.Node, split: Split) -> DimensionClass:
         found, pending = DimensionClass(), [(seed, split)]
         followed: set[fx.Node] = set()
+        minor: list[fx.Node] = []
 
         def follow(node: fx.Node, port: Port, split: Split) -> bool:
             way = self.rules.way(node, port, split)
@@ -69,7 +76,9 @@ class Classes:
                 results = [node] if not isinstance(facts(node).value, tuple) else node.users
                 for each in results:
                     index = 0 if each is node else ops.literal(each)
-                    if isinstance(own := way.outputs[index], Split):
+                    if _is_minor_piece(node, way, index):
+                        minor.append(each)
+                    elif isinstance(own := way.outputs[index], Split):
                         pending.append((each, own))
                     elif own == "partial":
                         found.sums.append(Collective("all_reduce", "tp", output_types(node)[index].nbytes))
@@ -102,53 +111,94 @@ class Classes:
                 )
                 if reads and not follow(user, node, split):
                     found.obstacles.append(user)
+        found.gathered = [each for each in minor if each not in found.members]
         return found
 
 
+def _is_minor_piece(node: fx.Node, way: Way, index: int) -> bool:
+    """Whether the result is one of the smaller pieces of a cut. It joins the class only if its readers lead to it."""
+    whole = way.inputs.get(ops.operand(node)) if ops.name_of(node) in CUTS else None
+    if not isinstance(whole, Split) or whole.dim != ops.argument(node, "dim") % len(shape(node.args[0])):
+        return False
+    return bool(whole.parts) and whole.parts[index] < max(whole.parts)
+
+
+def gathered_pieces(program: Program, splits: Mapping[int, WeightSplit]) -> frozenset[fx.Node]:
+    """The pieces of unequal fused products to gather at once, while they are small."""
+    units = {each.split.parts: each.split.units for each in splits.values() if each.split.parts}
+    if not units:
+        return frozenset()
+    classes, gathered = Classes(program), set()
+    for node in program.phase("forward"):
+        if ops.name_of(node) in CUTS:
+            dim = ops.argument(node, "dim") % len(shape(node.args[0]))
+            parts = tuple(each.shape[dim] for each in output_types(node))
+            for piece in node.users:
+                if parts in units and ops.literal(piece) == parts.index(max(parts)):
+                    gathered.update(classes.around(piece, Split(dim, 1, units[parts])).gathered)
+    return frozenset(gathered)
+
+
 def choose_splits(program: Program, context: Context) -> dict[int, WeightSplit]:
-    ranks, parameters = program.mesh.tp, program.parameters
-    classes = Classes(program)
-    matrices = {index: each for index, each in enumerate(parameters) if len(each.shape) > 1}
-    candidates: list[DimensionClass] = []
-    reasons: dict[int, str] = {}
-    seen: set[tuple[int, int]] = set()
-    for index, dim in ((index, dim) for index, each in matrices.items() for dim in range(len(each.shape))):
-        if (index, dim) in seen or not classes.parameters[index].users:
-            continue
-        seed = classes.parameters[index]
-        found = classes.around(seed, Split(dim, 1, 1))
-        seen.update((each, split.dim) for each, split in found.weights.items() if split.outer == 1 and not split.parts)
-        if found.attention and not found.obstacles:
-            candidates.append(_by_heads(classes, found, ranks))
-        elif found.obstacles:
-            obstacle = found.obstacles[0]
-            verdict = "needs the dimension whole" if classes.rules.knows(obstacle) else "has no sharding rule"
-            reasons.setdefault(index, f"{ops.name_of(obstacle)} {verdict}")
-        elif found.units >= ranks and _is_worthwhile(found, program):
-            found.weights = {each: split._replace(units=found.units) for each, split in found.weights.items()}
-            candidates.append(found)
-        else:
-            reasons[index] = "too small to be worth a collective"
+    classes, parameters = Classes(program), program.parameters
+    candidates, reasons = _candidates(classes)
+    matrices = [{index for index in each.weights if len(parameters[index].shape) > 1} for each in candidates]
 
-    def seconds_per_byte(found: DimensionClass) -> float:
+    def rank(found: DimensionClass, own: set[int]) -> tuple[bool, bool, float]:
+        # The hidden dimension runs through the same pairs of matrices as the widths do. Splitting it instead would put
+        # a collective into every norm and leave no room for sequence parallelism.
+        spans_a_width = any(len(own & other) > 1 and len(other) < len(own) for other in matrices)
         seconds = sum(context.costs.collective_seconds(call, program) for call in found.sums)
-        return seconds / sum(parameters[each].nbytes for each in found.weights)
+        return found.attention is None, spans_a_width, seconds / sum(parameters[each].nbytes for each in found.weights)
 
-    splits: dict[int, WeightSplit] = {}
+    chosen: list[DimensionClass] = []
     taken: set[fx.Node] = set()
-    kinds = {"attention": 0, "other": 0}
-    for found in sorted(
-        candidates, key=lambda each: (each.attention is None, len(each.weights) > 16, seconds_per_byte(each))
-    ):
+    for found, _ in sorted(zip(candidates, matrices, strict=True), key=lambda each: rank(*each)):
         if taken.isdisjoint(found.members):
             taken.update(found.members)
-            splits |= {each: WeightSplit(split) for each, split in found.weights.items()}
-            kinds["attention" if found.attention else "other"] += 1
+            chosen.append(found)
+    splits = {index: WeightSplit(split) for found in chosen for index, split in found.weights.items()}
     _store_leftovers_split(program, splits)
     if not splits:
-        raise StrategyError(f"tp={ranks} finds no weight matrix to split in this model. Use tp=1.")
-    _record(program, context, splits, reasons, kinds)
+        raise StrategyError(f"tp={program.mesh.tp} finds no weight matrix to split in this model. Use tp=1.")
+    _record(classes, context, chosen, splits, reasons)
     return splits
+
+
+def _candidates(classes: Classes) -> tuple[list[DimensionClass], dict[int, str]]:
+    """The usable classes, and for the matrices that were tried in vain, why."""
+    program, ranks = classes.program, classes.program.mesh.tp
+    attentions: list[DimensionClass] = []
+    others: list[DimensionClass] = []
+    reasons: dict[int, str] = {}
+    seen: set[tuple[int, int]] = set()
+    shapes = {index: each.shape for index, each in enumerate(program.parameters) if len(each.shape) > 1}
+    for index, dim in ((index, dim) for index, sizes in shapes.items() for dim in range(len(sizes))):
+        if not classes.parameters[index].users:
+            reasons[index] = "the example inputs do not use it"
+        if (index, dim) in seen or not classes.parameters[index].users:
+            continue
+        found = classes.around(classes.parameters[index], Split(dim, 1, 1))
+        seen.update((each, split.dim) for each, split in found.weights.items() if split.outer == 1 and not split.parts)
+        if found.obstacles:
+            reasons.setdefault(index, _objection(classes, found.obstacles[0]))
+        elif found.attention:
+            attentions.append(found)
+        elif found.units >= ranks and _is_worthwhile(found, program):
+            found.weights = {each: split._replace(units=found.units) for each, split in found.weights.items()}
+            others.append(found)
+        else:
+            reasons.setdefault(index, "splitting it alone would not repay the collective")
+    _require_whole_heads(attentions, ranks)
+    # Heads are split evenly. Where the key heads are too few for that, they stay out of the class. An obstacle that
+    # only this finer split meets costs one gather, which is less than running the attention on every rank.
+    by_heads = (classes.around(query, split._replace(units=ranks)) for query, split in map(_query, attentions))
+    return [each for each in by_heads if each.weights] + others, reasons
+
+
+def _objection(classes: Classes, node: fx.Node) -> str:
+    verdict = "needs the dimension whole" if classes.rules.knows(node) else "has no sharding rule"
+    return f"{ops.name_of(node)} {verdict}"
 
 
 def _is_worthwhile(found: DimensionClass, program: Program) -> bool:
@@ -164,20 +214,25 @@ def _is_worthwhile(found: DimensionClass, program: Program) -> bool:
     return len(matrices) > 1 or (not contracts and all(sizes[dim] == max(sizes) for sizes, dim in matrices))
 
 
-def _by_heads(classes: Classes, found: DimensionClass, ranks: int) -> DimensionClass:
-    """Heads are split evenly. Where the key heads are too few for that, they stay out of the class."""
+def _query(found: DimensionClass) -> tuple[fx.Node, Split]:
+    """A member that has one unit per query head."""
     assert found.attention
-    node = found.attention
-    query = ops.argument(node, "query") or ops.operand(node)
-    split = found.members[query]
-    heads = _extents(query, split)[0]
-    if heads % ranks:
-        degrees = ", ".join(str(each) for each in range(1, heads + 1) if heads % each == 0)
-        raise StrategyError(
-            f"tp={ranks} does not divide the {heads} attention heads of {facts(node).module or 'the model'}. "
-            f"Use tp={degrees}."
-        )
-    return classes.around(query, split._replace(units=ranks))
+    query = ops.argument(found.attention, "query") or ops.operand(found.attention)
+    return query, found.members[query]
+
+
+def _require_whole_heads(attentions: list[DimensionClass], ranks: int) -> None:
+    counts = [_extents(*_query(each))[0] for each in attentions]
+    for found, heads in zip(attentions, counts, strict=True):
+        if heads % ranks:
+            assert found.attention
+            common = math.gcd(*counts)
+            *lower, highest = (str(each) for each in range(1, common + 1) if common % each == 0)
+            degrees = f"{', '.join(lower)} or {highest}" if lower else highest
+            raise StrategyError(
+                f"tp={ranks} does not divide the {heads} attention heads of "
+                f"{facts(found.attention).module or 'the model'}. Use tp={degrees}."
+            )
 
 
 def _store_leftovers_split(program: Program, splits: dict[int, WeightSplit]) -> None:
@@ -197,33 +252,34 @@ def _store_leftovers_split(program: Program, splits: dict[int, WeightSplit]) -> 
 
 
 def _record(
-    program: Program, context: Context, splits: dict[int, WeightSplit], reasons: dict[int, str], kinds: dict[str, int]
+    classes: Classes,
+    context: Context,
+    chosen: list[DimensionClass],
+    splits: dict[int, WeightSplit],
+    reasons: dict[int, str],
 ) -> None:
-    parameters = program.parameters
+    parameters, ranks = classes.program.parameters, classes.program.mesh.tp
     held = sum(
-        each.local(splits[i].split if i in splits else None, 0, program.mesh.tp).nbytes
-        for i, each in enumerate(parameters)
+        each.local(splits[i].split if i in splits else None, 0, ranks).nbytes for i, each in enumerate(parameters)
     )
-    share = held / sum(each.nbytes for each in parameters)
+    heads = sum(each.attention is not None for each in chosen)
     context.record(
         "split",
-        f"{kinds['attention']} classes of heads and {kinds['other']} of widths or vocabularies; "
-        f"a rank holds {share:.0%} of the weights",
+        f"{heads} classes of heads and {len(chosen) - heads} of widths or vocabularies; "
+        f"a rank holds {held / sum(each.nbytes for each in parameters):.0%} of the weights",
     )
-    groups: dict[tuple[str, str], list[str]] = {}
+    groups: dict[tuple[str, str], list[str]] = defaultdict(list)
     for index, each in enumerate(parameters):
         if index not in splits or splits[index].stored_only:
-            reason = (
-                reasons.get(index, "no usable class holds it")
-                if len(each.shape) > 1
-                else "vectors outside the split regions"
-            )
-            groups.setdefault(("stored split, used whole" if index in splits else "replicated", reason), []).append(
-                each.name
-            )
+            usual = "no usable class holds it" if len(each.shape) > 1 else "vectors outside the split regions"
+            subject = "stored split, used whole" if index in splits else "replicated"
+            groups[subject, reasons.get(index, usual)].append(each.name)
+    for found in chosen:
+        causes = [(each, _objection(classes, each)) for each in found.obstacles]
+        causes += [(each, "a piece of a fused product that the ranks share") for each in found.gathered]
+        for node, reason in causes:
+            groups["activations gathered", reason].append(facts(node).module or "the model")
     for (subject, reason), names in groups.items():
-        patterns = list(
-            dict.fromkeys(".".join("*" if part.isdigit() else part for part in name.split(".")) for name in names)
-        )
-        more = f" and {len(patterns) - 6} more" if len(patterns) > 6 else ""
-        context.record(subject, f"{', '.join(patterns[:6])}{more} ({reason})")
+        patterns = list(dict.fromkeys(re.sub(r"(?<![^.])\d+(?![^.])", "*", name) for name in names))
+        more = f" and {len(patterns) - _LISTED} more" if len(patterns) > _LISTED else ""
+        context.record(subject, f"{', '.join(patterns[:_LISTED])}{more} ({reason})")

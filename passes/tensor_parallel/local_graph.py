@@ -18,6 +18,7 @@ from autopar.passes.tensor_parallel.rules import RESHAPES, Way
 from autopar.passes.tensor_parallel.signatures import output_types, shape
 
 aten = torch.ops.aten
+_SHARING_A_GATHER = {*RESHAPES, "t", "transpose", "permute", "expand"}
 
 
 class LocalGraph:
@@ -62,6 +63,9 @@ class LocalGraph:
         self.forms[node]["replicated" if is_plain or way is None else way.outputs[0]] = local
         if node in self.layouts.completed and not self._is_summed_late(node):
             self.form(node, "replicated")
+        if isinstance(split := self.layouts.converted.get(node), Split):
+            # From here on the slice is the original, and only forward still has the whole.
+            self.forms[node] = {split: self.form(node, split), ("replicated", self.phase): local}
 
     def _is_summed_late(self, node: fx.Node) -> bool:
         return node in self.layouts.completed and all(user.target is ops.gradient for user in node.users)
@@ -104,7 +108,7 @@ class LocalGraph:
         if layout == "replicated" and not isinstance(own, Split):
             return self.communicate(ops.start_all_reduce, source, known)
         if layout == "replicated":
-            if ops.name_of(node) in (*RESHAPES, "t", "transpose", "permute"):
+            if ops.name_of(node) in _SHARING_A_GATHER and node not in self.layouts.converted:
                 # Several views of one tensor share its gather.
                 args = (self.form(ops.operand(node), layout), *node.args[1:])
                 return self.builder.call(node.target, args, known, name=f"{node.name}_whole")  # type: ignore[arg-type]

@@ -23,6 +23,9 @@ def normalise(program: Program) -> Program:
         name = ops.name_of(node)
         if name in ("slice", "slice_backward") and shape(node) == shape(node.args[0]):
             builder.copies[node] = builder.copies[ops.operand(node)]
+        elif name == "clone" and _is_needless_copy(node):
+            # Dropout that is off traces as a copy, which backward would keep beside the original.
+            builder.copies[node] = builder.copies[ops.operand(node)]
         elif name == "cat":
             _copy_cat(builder, node)
         elif name == "_to_copy":
@@ -36,6 +39,16 @@ def normalise(program: Program) -> Program:
         else:
             builder.copy(node)
     return replace(program, graph=builder.finish())
+
+
+def _is_needless_copy(node: fx.Node) -> bool:
+    """A buffer or an input may be overwritten before backward reads it, so its copy stays."""
+    return not node.kwargs and ops.view_base(ops.operand(node)).op != "placeholder" and not _is_handed_out(node)
+
+
+def _is_handed_out(node: fx.Node) -> bool:
+    """Whether the node's storage leaves the graph, where sharing it with another tensor would show."""
+    return any(user.target in ops.EFFECTS or (ops.is_view(user) and _is_handed_out(user)) for user in node.users)
 
 
 def _copy_cat(builder: Builder, node: fx.Node) -> None:

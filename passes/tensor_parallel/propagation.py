@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import networkx as nx
 from torch import fx
@@ -23,6 +23,8 @@ class Layouts:
     """A node without one runs replicated."""
     completed: frozenset[fx.Node]
     """The partial sums that are all-reduced as soon as they exist."""
+    converted: Mapping[fx.Node, Placement]
+    """Nodes that their readers see in another layout than they are computed in."""
 
 
 def propagate(
@@ -31,15 +33,16 @@ def propagate(
     costs: CostModel,
     given: Mapping[fx.Node, Way],
     may_split: Callable[[fx.Node], bool] = lambda node: True,
+    converted: Mapping[fx.Node, Placement] | None = None,
 ) -> Layouts:
     """Spread the `given` ways down the graph.
 
     A partial sum may pass through linear ops, and it should where several then merge, as the input gradients of Q, K
     and V do. So a first sweep lets them run as far as they can, and a minimum cut picks the cheapest places to stop.
     """
-    ways = _Sweep(rules, costs, given, may_split).run(program)
-    completed, carrying = _cheapest_cut(program, ways, costs)
-    return Layouts(_Sweep(rules, costs, given, may_split, completed, carrying).run(program), completed)
+    first = _Sweep(rules, costs, given, may_split, converted or {})
+    completed, carrying = _cheapest_cut(program, first.run(program), costs)
+    return Layouts(replace(first, completed=completed, carrying=carrying).run(program), completed, first.converted)
 
 
 def upstream(rules: Rules, node: fx.Node, split: Split) -> dict[fx.Node, Way]:
@@ -62,6 +65,7 @@ class _Sweep:
     costs: CostModel
     given: Mapping[fx.Node, Way]
     may_split: Callable[[fx.Node], bool]
+    converted: Mapping[fx.Node, Placement]
     completed: Collection[fx.Node] = ()
     carrying: Mapping[fx.Node, Way] | None = None
     """In the second sweep, the ops that work on partial sums."""
@@ -74,6 +78,8 @@ class _Sweep:
         return self.ways
 
     def _layout(self, node: fx.Node) -> Placement:
+        if node in self.converted:
+            return self.converted[node]
         layout = self.ways[node].outputs[0] if node in self.ways and node not in self.completed else "replicated"
         # If one reader needs the total, all of them may as well have it.
         is_total = layout == "partial" and self.carrying is None and any(needs_total(each, node) for each in node.users)
@@ -100,9 +106,11 @@ class _Sweep:
             )
             return Way(terms, ("partial",)) if self.carrying is None and keeps_partial(node, list(layouts)) else None
         options = [way for each, own in splits.items() if (way := self.rules.way(node, each, own))]
-        if not options and name in RESHAPES and facts(node).phase == "backward" and self.carrying is None:
+        joins_terms = name == "cat" and len(splits) < len(layouts)
+        if not options and (name in RESHAPES or joins_terms) and facts(node).phase == "backward":
             # The gradient of something that each rank read a slice of, such as a key head shared by several ranks.
-            return Way(dict.fromkeys(splits, "partial"), ("partial",)) if keeps_partial(node, list(splits)) else None
+            is_partial = self.carrying is None and keeps_partial(node, list(layouts))
+            return Way(dict.fromkeys(layouts, "partial"), ("partial",)) if is_partial else None
 
         def gathered_bytes(way: Way) -> int:
             return sum(

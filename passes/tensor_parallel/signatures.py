@@ -72,6 +72,25 @@ def _along(node: fx.Node) -> Signature:
     return _aligned(node, ops.argument(node, "dim", 0) % max(1, len(output_types(node)[0].shape)))
 
 
+def _with_scratch(node: fx.Node) -> Signature:
+    """Elementwise, with a buffer that is empty on a GPU."""
+    sizes = output_types(node)[0].shape
+    factors = range(len(sizes))
+    return Signature(
+        [(each, factors) for each in node.all_input_nodes if shape(each) == sizes],
+        [factors if each.shape == sizes else None for each in output_types(node)],
+    )
+
+
+def _reordering(node: fx.Node) -> Signature:
+    """Moves elements along `dims`, which `roll` may leave out to mean all."""
+    return _aligned(node, *(each % max(1, len(shape(node))) for each in ops.argument(node, "dims") or _dims(node)))
+
+
+def _repeat(node: fx.Node) -> Signature:
+    return _aligned(node, *(dim for dim, times in enumerate(ops.literal(node, 1)) if times != 1))
+
+
 def _cat(node: fx.Node) -> Signature:
     factors = _without(_dims(node), _dim(node, node))
     return Signature([(each, factors) for each in node.all_input_nodes], [factors])
@@ -216,10 +235,15 @@ SIGNATURES = {
         "gelu gelu_backward silu silu_backward elu elu_backward leaky_relu leaky_relu_backward mish_backward", _aligned
     ),
     **_each("softplus softplus_backward hardtanh hardtanh_backward hardswish hardswish_backward", _aligned),
+    **_each("hardsigmoid hardsigmoid_backward softshrink softshrink_backward hardshrink hardshrink_backward", _aligned),
+    **_each("mish celu threshold detach", _aligned),
     **_each("_log_softmax _log_softmax_backward_data", _aligned),
-    **_each("_softmax _safe_softmax _softmax_backward_data cumsum", _along),
+    **_each("_softmax _safe_softmax _softmax_backward_data cumsum glu glu_backward", _along),
     **_each("slice slice_backward slice_scatter split split_with_sizes unsafe_split", _along),
     **_each("tril triu", lambda node: _aligned(node, *_dims(node)[-2:])),
+    **_each("log_sigmoid_forward log_sigmoid_backward", _with_scratch),
+    **_each("flip roll", _reordering),
+    "repeat": _repeat,
     "cat": _cat,
     **_each("t transpose", _permutation(_swapped)),
     "permute": _permutation(lambda node: ops.literal(node, 1)),
@@ -248,4 +272,14 @@ def signature(node: fx.Node) -> Signature | None:
         return rule(node)
     if is_attention(node):
         return _attention(node)
-    return _aligned(node) if torch.Tag.pointwise in node.target.tags and is_tensor(node) else None
+    return _aligned(node) if is_tensor(node) and _is_pointwise(node) else None
+
+
+def _is_pointwise(node: fx.Node) -> bool:
+    """Overloads that take a number often lack their siblings' tag. `max` and `min` also have overloads that reduce."""
+    target: Any = node.target
+    if torch.Tag.pointwise in target.tags:
+        return True
+    siblings = (getattr(target.overloadpacket, name) for name in target.overloadpacket.overloads())
+    keeps_shape = any(shape(each) == shape(node) for each in node.all_input_nodes)
+    return keeps_shape and any(torch.Tag.pointwise in each.tags for each in siblings)
