@@ -6,5 +6,6 @@ from autopar.errors import AutoparError
 from autopar.parallel_module import ParallelModule, full_state_dict
 from autopar.passes.user_pass.definition import Pass
 from autopar.strategy import Strategy
+from autopar.verification import verify
 
-__all__ = ["AutoparError", "Cluster", "ParallelModule", "Pass", "Strategy", "compile", "full_state_dict"]
+__all__ = ["AutoparError", "Cluster", "ParallelModule", "Pass", "Strategy", "compile", "full_state_dict", "verify"]

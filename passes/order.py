@@ -37,14 +37,17 @@ def _in_order(passes: Sequence[Pass]) -> list[tuple[str, Callable[[Program, Cont
     """Each of the user's passes comes right after the one that it follows, or after those listed earlier that do."""
 
     def followers(name: str) -> list[tuple[str, Callable[[Program, Context], Program]]]:
-        direct = (each for each in passes if each.after == name)
-        return [step for each in direct for step in ((each.name, partial(run_user_pass, each)), *followers(each.name))]
+        steps: list[tuple[str, Callable[[Program, Context], Program]]] = []
+        for each in passes:
+            if each.after == name:
+                steps += [(each.name, partial(run_user_pass, each)), *followers(each.name)]
+        return steps
 
     return [step for name, run in PASSES.items() for step in ((name, run), *followers(name))]
 
 
 def run_passes(program: Program, context: Context, passes: Sequence[Pass] = ()) -> list[Outcome]:
-    outcomes = []
+    outcomes: list[Outcome] = []
     for name, run in _in_order(passes):
         own = replace(context, decisions=[])
         before, program = program, run(program, own)

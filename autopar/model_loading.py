@@ -1,0 +1,113 @@
+"""From the MODEL argument of a command to a model and inputs for it."""
+
+import importlib.util
+import inspect
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from autopar.errors import AutoparError
+
+
+def load_model(reference: str, batch_size: int, length: int) -> tuple[nn.Module, Any]:
+    """`reference` is `file.py:factory`, or a transformers config.json, folder or hub name.
+
+    A config gives a model with random weights. The sizes are for inputs that have to be made up.
+    """
+    file, colon, factory = reference.rpartition(":")
+    if reference.endswith(".py"):
+        raise AutoparError(f"Name the function that builds the model, as in {reference}:build.")
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        built = _from_factory(Path(file), factory) if colon and file.endswith(".py") else _from_config(reference)
+        model, inputs = built if isinstance(built, tuple) and len(built) == 2 else (built, None)
+        if not isinstance(model, nn.Module):
+            raise AutoparError(
+                f"{reference} gave a {type(model).__name__}. Return a model, or (model, example_inputs)."
+            )
+        return model, _make_inputs(model, batch_size, length) if inputs is None else inputs
+
+
+def _from_factory(file: Path, name: str) -> Any:
+    if not file.is_file():
+        raise AutoparError(f"There is no file {file}.")
+    # Under a name of its own, the file cannot take the place of a module that is already imported.
+    spec = importlib.util.spec_from_file_location(f"autopar_model_{file.stem.replace('.', '_')}", file.resolve())
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.insert(0, str(file.resolve().parent))
+    try:
+        spec.loader.exec_module(module)
+        if callable(factory := getattr(module, name, None)):
+            return factory()
+    except Exception as error:
+        raise AutoparError(f"{file}:{name} failed: {type(error).__name__}: {error}") from error
+    raise AutoparError(f"{file} has no function {name!r}.")
+
+
+def _from_config(reference: str) -> nn.Module:
+    if reference.endswith(".json") and not Path(reference).is_file():
+        raise AutoparError(f"There is no file {reference}.")
+    try:
+        import transformers
+    except ImportError:
+        raise AutoparError(f"Reading {reference} takes transformers. Install autopar[hf].") from None
+    try:
+        config = transformers.AutoConfig.from_pretrained(reference, trust_remote_code=False)
+        return _model_class(transformers, config)(config).float().train()
+    except Exception as error:
+        raise AutoparError(
+            f"{reference} is neither file.py:factory nor a config that transformers can build without running the "
+            f"hub's code. {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+        ) from error
+
+
+def _model_class(transformers: Any, config: Any) -> Any:
+    """The architecture that the config names, or else the usual one to train."""
+    for name in config.architectures or ():
+        named = getattr(transformers, name, None)
+        if isinstance(named, type) and issubclass(named, transformers.PreTrainedModel):
+            return named
+    for task in ("SEQ_TO_SEQ_CAUSAL_LM", "MASKED_LM", "CAUSAL_LM", "IMAGE_CLASSIFICATION"):
+        if type(config) in (classes := getattr(transformers, f"MODEL_FOR_{task}_MAPPING")):
+            found = classes[type(config)]
+            return found[0] if isinstance(found, tuple | list) else found
+    return transformers.MODEL_MAPPING[type(config)]
+
+
+def _make_inputs(model: nn.Module, batch_size: int, length: int) -> Any:
+    """Random images or tokens for a transformers model; for another, what its first layer with weights takes."""
+    main_input, config = getattr(model, "main_input_name", None), getattr(model, "config", None)
+    if config is not None and main_input in ("input_ids", "pixel_values"):
+        return _transformers_inputs(model, config, batch_size, length)
+    first = next((each for each in model.modules() if list(each.parameters(recurse=False))), None)
+    if isinstance(first, nn.Embedding):
+        return torch.randint(first.num_embeddings, (batch_size, length))
+    if isinstance(first, nn.Linear):
+        return torch.randn(batch_size, length, first.in_features, dtype=first.weight.dtype)
+    raise AutoparError(
+        f"The inputs of {type(model).__name__} cannot be guessed. Use a factory that returns (model, example_inputs)."
+    )
+
+
+def _transformers_inputs(model: nn.Module, config: Any, batch_size: int, length: int) -> dict[str, torch.Tensor]:
+    if model.main_input_name == "pixel_values":
+        side = getattr(config, "image_size", 224)
+        shape = (batch_size, getattr(config, "num_channels", 3), *((side, side) if isinstance(side, int) else side))
+        inputs = {"pixel_values": torch.randn(shape, dtype=next(model.parameters()).dtype)}
+    else:
+        text = config.get_text_config()
+        if length > (positions := getattr(text, "max_position_embeddings", None) or length) > 0:
+            raise AutoparError(f"The model has {positions} positions, fewer than {length}. Give a shorter --length.")
+        inputs = {"input_ids": torch.randint(text.vocab_size, (batch_size, length))}
+    name, takes = type(model).__name__, inspect.signature(model.forward).parameters
+    if name.endswith(("ForSequenceClassification", "ForImageClassification")) and config.num_labels > 1:
+        inputs["labels"] = torch.randint(config.num_labels, (batch_size,))
+    elif "labels" in takes and "input_ids" in inputs and model.get_output_embeddings() is not None:  # type: ignore[operator]
+        inputs["labels"] = inputs["input_ids"].clone()
+    if config.is_encoder_decoder and "input_ids" in inputs:
+        inputs["decoder_input_ids"] = inputs["input_ids"].roll(1, 1)
+    return inputs

@@ -1,0 +1,129 @@
+"""Compare the program after a pass with the captured one, node by node.
+
+A pass is wrong if what leaves the graph differs. The nodes in between, which keep their names through the passes, then
+show where it went wrong. On their own they prove nothing: a right pass may compute other intermediate values.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import sympy
+import torch
+import torch.distributed as dist
+from torch import fx
+
+from autopar.ir import ops
+from autopar.ir.facts import facts
+from autopar.ir.program import Program
+from autopar.ir.split import Split
+from autopar.runtime.world import World
+from autopar.verification.closeness import describe, error, outlet_errors, tolerance
+from autopar.verification.observed import Observed, Outlet
+from autopar.verification.outlets import outlet_name, sinks
+from autopar.verification.report import Check, Difference
+
+
+class Baseline:
+    """The captured program and its values. Every rank checks the same passes against it, in order."""
+
+    def __init__(self, program: Program, seen: Observed, world: World) -> None:
+        self._seen, self._world = seen, world
+        self._places = {node.name: _place(node) for node in program.nodes if node.name in seen.values}
+        self._previous = program
+        self._tolerance = tolerance(program)
+
+    @property
+    def names(self) -> frozenset[str]:
+        return frozenset(self._places)
+
+    def check(self, name: str, program: Program, seen: Observed) -> Check:
+        allowed = self._tolerance = max(self._tolerance, tolerance(program))
+        at_outlets = outlet_errors(seen.outlets, self._expected(program))
+        at_nodes = self._node_errors(program, seen)
+        if wrong := {outlet: found for outlet, found in at_outlets.items() if found > allowed}:
+            return Check(name, "DIFFERS", self._locate(program, wrong, at_nodes))
+        # These names now mean something else, and must not be held against a later pass.
+        changed = [node.name for node, found in at_nodes.items() if found > allowed]
+        for each in changed:
+            del self._places[each]
+        self._previous = program
+        gradients, largest = sum(kind == "gradient" for kind, _ in at_outlets), max(at_outlets.values(), default=0.0)
+        return Check(
+            name, f"ok: {len(at_nodes) - len(changed)} values and {gradients} gradients, largest error {largest:.0e}"
+        )
+
+    def _expected(self, program: Program) -> dict[Outlet, Any]:
+        expected, world = dict(self._seen.outlets), self._world
+        for (kind, index), value in sorted(self._seen.outlets.items()):
+            if kind == "gradient" and program.schedule:
+                total = value.clone(memory_format=torch.contiguous_format)
+                world.all_reduce(total, "dp")
+                expected[kind, index] = total / world.mesh.size("dp")
+            elif kind == "gradient" and index in program.splits:
+                expected[kind, index] = program.splits[index].split.take(value, world.index("tp"), world.mesh.tp)
+        return expected
+
+    def _node_errors(self, program: Program, seen: Observed) -> dict[fx.Node, float]:
+        nodes = [node for node in program.nodes if node.name in seen.values and self._places[node.name] == _place(node)]
+        sums = self._summed({node.name: seen.values[node.name] for node in nodes if facts(node).tp == "partial"})
+        errors = {}
+        expected: torch.Tensor | None
+        for node in nodes:
+            actual, expected = sums.get(node.name, seen.values[node.name]), self._seen.values[node.name]
+            if isinstance(split := facts(node).tp, Split):
+                expected = self._part(expected, split, program)
+            if expected is not None and actual.shape == expected.shape:
+                errors[node] = error(actual, expected)
+        return errors
+
+    def _summed(self, terms: dict[str, torch.Tensor]) -> dict[str, Any]:
+        if self._world.mesh.tp == 1:
+            return terms
+        gathered: list[Any] = [None] * self._world.mesh.tp
+        dist.all_gather_object(gathered, terms, self._world.group("tp"))
+        return {name: sum(each.get(name, 0) for each in gathered) for name in terms}
+
+    def _part(self, whole: torch.Tensor, split: Split, program: Program) -> torch.Tensor | None:
+        """None where the split does not describe `whole`, or has a size that only the data reveals."""
+        sizes = [sympy.sympify(each).subs(program.hints) for each in (split.outer, split.units, *split.parts)]
+        if not all(each.is_Integer for each in sizes) or split.dim >= whole.ndim:
+            return None
+        outer, units, *parts = map(int, sizes)
+        if whole.shape[split.dim] % (outer * units) or (parts and outer * sum(parts) != whole.shape[split.dim]):
+            return None
+        return Split(split.dim, outer, units, tuple(parts)).take(whole, self._world.index("tp"), self._world.mesh.tp)
+
+    def _locate(self, program: Program, wrong: dict[Outlet, float], errors: dict[fx.Node, float]) -> Difference:
+        """The first differing value that a wrong outlet comes from, with no agreeing value in between."""
+        order = {node: position for position, node in enumerate(program.nodes)}
+        exits = {sink: outlet for outlet, sink in sinks(program).items() if outlet in wrong}
+        if not exits:
+            outlet, found = next(iter(wrong.items()))
+            phase = "backward" if "gradient" in outlet[0] else "forward"
+            return Difference(len(order), phase, "", "", outlet_name(program, outlet), describe(found, self._tolerance))
+        reached = _upstream(exits, lambda node: node not in errors or errors[node] > self._tolerance)
+        first = min((node for node in reached if node in errors or node in exits), key=order.__getitem__)
+        subject = outlet_name(program, exits[first]) if first in exits else f"{first} = {ops.name_of(first)}(...)"
+        blamed, before = first, {node.name: node for node in self._previous.nodes}
+        if first.name in before and before[first.name].target == first.target:
+            added = [each for each in first.all_input_nodes if each.name not in before and facts(each).source]
+            if added := [each for each in added if each in reached and each.target is not ops.weight]:
+                blamed = max(added, key=order.__getitem__)
+                subject += f", which reads the new {blamed}"
+        found = wrong[exits[first]] if first in exits else errors[first]
+        return Difference(order[first], *_place(blamed), subject, describe(found, self._tolerance))
+
+
+def _place(node: fx.Node) -> tuple[str, str, str]:
+    known = facts(node)
+    return known.phase, known.module, known.source
+
+
+def _upstream(starts: Iterable[fx.Node], follows: Callable[[fx.Node], bool]) -> set[fx.Node]:
+    reached = set(starts)
+    pending = list(reached)
+    while pending:
+        sources = [each for each in pending.pop().all_input_nodes if each not in reached and follows(each)]
+        reached.update(sources)
+        pending += sources
+    return reached

@@ -1,0 +1,76 @@
+"""What each rank of `verify` does: compile for real, then run and compare the program after every pass."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+
+from autopar.capture.call import split_example
+from autopar.compiler import compile
+from autopar.errors import AutoparError
+from autopar.ir import ops
+from autopar.passes.order import Outcome
+from autopar.passes.user_pass.definition import Pass
+from autopar.strategy import Strategy
+from autopar.verification.against_capture import Baseline
+from autopar.verification.against_eager import check_capture
+from autopar.verification.observed import Observed
+from autopar.verification.report import Check, Report
+from autopar.verification.run_program import run_program
+
+_PINNED = "Random ops are pinned on both sides: dropout keeps every element (and still scales), and noise is constant."
+
+
+def check_rank(model: nn.Module, strategy: Strategy, example_inputs: Any, passes: Sequence[Pass] = ()) -> Report:
+    """The same report on every rank. `model` and the inputs are this process's to use up."""
+    twin, twin_inputs = copy.deepcopy((model, example_inputs))
+    engine = compile(twin, strategy, example_inputs=twin_inputs, passes=passes)._engine
+    call, world = engine.describe(*split_example(twin_inputs)), engine.world
+    compiled = engine.compiled_for(call)
+    tensors = [*call.tensors, *compiled.trace.constants]
+    weights = [each.detach().clone() for each in model.parameters()]
+
+    def run(outcome: Outcome, names: frozenset[str]) -> Observed:
+        try:
+            return run_program(outcome.program, engine.session, weights, tensors, names)
+        except AutoparError:
+            raise
+        except Exception as error:
+            raise AutoparError(
+                f"The program after the pass {outcome.name} fails to run: {type(error).__name__}: {error}"
+            ) from error
+
+    first, *later = compiled.outcomes
+    captured = run(first, frozenset(node.name for node in first.program.nodes))
+    checks = [_agree(check_capture(first.name, model, example_inputs, compiled.trace, captured, world.index("dp")))]
+    baseline = Baseline(first.program, captured, world)
+    for previous, outcome in zip(compiled.outcomes, later, strict=False):
+        if any(each.difference for each in checks):
+            checks.append(Check(outcome.name, "not checked"))
+        elif all(_from_all(outcome.program.graph is previous.program.graph)):
+            checks.append(Check(outcome.name, "ok: the graph is unchanged"))
+        else:
+            checks.append(_agree(baseline.check(outcome.name, outcome.program, run(outcome, baseline.names))))
+    notes = [_PINNED] if any(map(ops.is_random, compiled.outcomes[-1].program.nodes)) else []
+    notes += [] if first.program.trains else ["No output requires grad, so there is no backward to compare."]
+    headline = f"{type(model).__name__} on {world.size} CPU rank(s), {engine.resolution.strategy}"
+    return Report(headline, tuple(checks), tuple(notes))
+
+
+def _from_all(value: Any) -> list[Any]:
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def _agree(own: Check) -> Check:
+    """The earliest difference that any rank found, or else rank 0's verdict."""
+    checks = _from_all(own)
+    found = [(each.difference.position, rank) for rank, each in enumerate(checks) if each.difference]
+    if not found:
+        return checks[0]
+    rank = min(found)[1]
+    return replace(checks[rank], difference=replace(checks[rank].difference, rank=rank))
