@@ -3,8 +3,10 @@
 import itertools
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import fields, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +15,21 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from autopar.agreement import Agreement
 from autopar.capture.call import describe_call, split_example
 from autopar.capture.python_state import PythonState
 from autopar.capture.trace import Trace, describe_parameters, trace
 from autopar.cost_models.hardware import Cluster, this_host
+from autopar.cost_models.model_state import model_state
 from autopar.engine import Engine, refuse_parameter_hooks, refuse_weight_updates
 from autopar.errors import AutoparError, OutOfStepError, StrategyError
+from autopar.ir.program import Program
+from autopar.micro_batches import split_batch
 from autopar.parallel_module import ParallelModule
 from autopar.passes.order import PASSES
 from autopar.passes.sharding_partition import UNBALANCED
 from autopar.passes.user_pass.definition import Pass, check_passes, describe_pass
+from autopar.planner.budget import refusal
 from autopar.planner.resolve import Resolution, resolve, with_degrees
 from autopar.planner.skeleton import skeleton
 from autopar.runtime.executable import Session
@@ -30,7 +37,7 @@ from autopar.runtime.gradients import Gradients
 from autopar.runtime.optimizer_hooks import is_compiled, watch_optimizers
 from autopar.runtime.weights import Weights
 from autopar.runtime.world import World, join, local_ranks
-from autopar.strategy import Strategy, as_strategy
+from autopar.strategy import PRECISIONS, Strategy, as_strategy, check_overrides, compute_dtype
 from autopar.torch_private import pytree
 
 _SERIALS = itertools.count(1)
@@ -59,43 +66,88 @@ def compile(
     first = next(model.parameters(), None) if isinstance(model, nn.Module) else None
     world = World(join(None if first is None else first.device, timeout), timeout, _members(mesh))
 
+    def wanted() -> Strategy:
+        return with_degrees(_on_mesh(as_strategy(strategy), mesh), world.size)
+
     def describe() -> dict[str, Any]:
         _check_model(model)
         check_passes(passes, PASSES)
-        own = {f"passes[{position}]": describe_pass(each) for position, each in enumerate(passes)}
-        return _description(model, with_degrees(_on_mesh(as_strategy(strategy), mesh), world.size)) | own
-
-    _require_same(world.together("checking its model and strategy", describe))
-    example: Trace | None = None
-
-    def decide() -> tuple[int, Resolution] | None:
-        nonlocal example
-        wanted = with_degrees(_on_mesh(as_strategy(strategy), mesh), world.size)
+        check_overrides(wanted(), [name for name, _ in model.named_modules()])
         if dump_dir is not None and world.rank == 0:
             _make_folder(Path(dump_dir))
-        example = _trace_example(model, example_inputs, wanted, world)
+        return _description(model, wanted()) | {f"passes[{i}]": describe_pass(each) for i, each in enumerate(passes)}
+
+    _require_same(world.together("checking its model and strategy", describe))
+    with _fp32_masters(model, wanted()), torch.enable_grad():
+        example = cache(lambda: _trace_example(model, example_inputs, wanted(), world))
+        agreement = _decide(model, wanted(), example, cluster, world, tuple(passes), example_inputs is None)
+        traced = example()
+        trainable = tuple(parameter.requires_grad for parameter in model.parameters())
+        fitted = agreement.fit(lambda: traced.program, True, trainable, False) if traced else None
+        placed = _placement(model, agreement)
+    engine = Engine(model, agreement, _take_over(model, placed, world), None if dump_dir is None else Path(dump_dir))
+    if traced and fitted:
+        engine.add(traced, fitted)
+    return ParallelModule(engine, mesh or _device_mesh(world))
+
+
+def _decide(
+    model: nn.Module,
+    strategy: Strategy,
+    example: Callable[[], Trace | None],
+    cluster: Cluster | str | None,
+    world: World,
+    passes: tuple[Pass, ...],
+    is_untraced: bool,
+) -> Agreement:
+    """Rank 0 resolves the strategy for all, since free memory and example inputs may differ between ranks."""
+
+    def decide() -> tuple[int, Resolution] | None:
+        traced = example()
         hardware = (
             this_host(world.device, world.size, local_ranks(world.size)) if cluster is None else Cluster.load(cluster)
         )
         if world.rank:
             return None
-        program = example.program if example else skeleton(describe_parameters(model))
-        return next(_SERIALS), resolve(wanted, program, hardware, traced=example is not None, passes=passes)
+        program = traced.program if traced else skeleton(describe_parameters(model))
+        return next(_SERIALS), resolve(strategy, program, hardware, passes)
 
-    decided = world.together("compiling", decide, example_inputs is None)[0]
+    decided = world.together("compiling", decide, is_untraced)[0]
     assert decided
     world.salt, resolution = decided
-    if example and passes:
-        # So far only rank 0 has run them, and one that fails elsewhere must do so before the model is taken over.
-        trial = (example.program, world.rank, resolution.settled, passes)
-        world.together("running your passes", lambda: len(resolution.run_passes(*trial)))
     world.arrange(resolution.mesh)
-    session = _take_over(model, resolution, world)
-    engine = Engine(model, resolution, session, None if dump_dir is None else Path(dump_dir), tuple(passes))
-    if example:
-        with torch.enable_grad():
-            engine.add(engine.describe(*_example_call(example_inputs, world)), example)
-    return ParallelModule(engine, mesh or _device_mesh(world))
+    return Agreement(resolution, world, passes)
+
+
+def _placement(model: nn.Module, agreement: Agreement) -> Program:
+    """Where this rank's parameters go. Refuses if the model's state alone is over the budget on some rank."""
+    resolution, world = agreement.resolution, agreement.world
+    placed = resolution.run_passes(skeleton(describe_parameters(model)), world.rank, resolution.settled)[-1].program
+    state = model_state(placed, resolution.costs(placed).optimizer, world.index("shard"))
+    needed_bytes = max(world.together("checking its memory budget", lambda: state.total_bytes))
+    if resolution.strategy.memory_budget is not None and needed_bytes > agreement.budget_bytes:
+        raise refusal(resolution.strategy, placed, agreement.budget_bytes, needed_bytes)
+    return placed
+
+
+@contextmanager
+def _fp32_masters(model: nn.Module, strategy: Strategy) -> Iterator[None]:
+    """Under `precision`, widen a 16-bit model. That loses nothing, so it can be undone if compile refuses."""
+    tensors = [*model.named_parameters(), *model.named_buffers()] if strategy.precision else []
+    for name, tensor in tensors:
+        if tensor.dtype is torch.float64 and isinstance(tensor, nn.Parameter):
+            raise StrategyError(
+                f"precision={strategy.precision!r} keeps fp32 masters, but {name} is float64. Call model.float() first."
+            )
+    narrow = [(tensor, tensor.dtype) for _, tensor in tensors if tensor.dtype in PRECISIONS.values()]
+    for tensor, _ in narrow:
+        tensor.data = tensor.data.float()
+    try:
+        yield
+    except BaseException:
+        for tensor, dtype in narrow:
+            tensor.data = tensor.data.to(dtype)
+        raise
 
 
 def _members(mesh: DeviceMesh | None) -> list[int] | None:
@@ -175,8 +227,7 @@ def _require_same(descriptions: list[dict[str, Any]]) -> None:
             if first.get(subject) != other.get(subject):
                 raise OutOfStepError(
                     f"The ranks disagree about {subject}: {first.get(subject, 'absent')} on rank 0 but "
-                    f"{other.get(subject, 'absent')} on rank {rank}. "
-                    "Give every rank the same model, strategy and passes."
+                    f"{other.get(subject, 'absent')} on rank {rank}. Give every rank the same model, strategy and passes."
                 )
 
 
@@ -189,10 +240,6 @@ def _make_folder(folder: Path) -> None:
         ) from error
 
 
-def _example_call(example_inputs: Any, world: World) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    return pytree.tree_map_only(torch.Tensor, lambda each: each.to(world.device), split_example(example_inputs))
-
-
 def _trace_example(model: nn.Module, example_inputs: Any, strategy: Strategy, world: World) -> Trace | None:
     if example_inputs is None:
         if strategy.tp > 1:
@@ -202,15 +249,17 @@ def _trace_example(model: nn.Module, example_inputs: Any, strategy: Strategy, wo
         if strategy.partition == "use":
             raise StrategyError("partition='use' orders parameters by the graph. Pass example_inputs to compile.")
         return None
-    with torch.enable_grad():
-        call = describe_call(PythonState(model), list(model.parameters()), *_example_call(example_inputs, world))
-        traced = trace(model, call, world.device)
+    if strategy.micro_batches > 1:
+        example_inputs = split_batch(example_inputs, strategy.micro_batches)[0][0]
+    arguments = pytree.tree_map_only(torch.Tensor, lambda each: each.to(world.device), split_example(example_inputs))
+    call = describe_call(PythonState(model), list(model.parameters()), *arguments)
+    traced = trace(model, call, world.device, autocast=compute_dtype(strategy))
     refuse_weight_updates(traced.program, world.size)
     return traced
 
 
-def _take_over(model: nn.Module, resolution: Resolution, world: World) -> Session:
-    partition = resolution.settled.partition
+def _take_over(model: nn.Module, placed: Program, world: World) -> Session:
+    partition = placed.partition
     assert partition
     if partition.imbalance > UNBALANCED and world.rank == 0:
         warnings.warn(
@@ -218,9 +267,7 @@ def _take_over(model: nn.Module, resolution: Resolution, world: World) -> Sessio
             'With an elementwise optimizer such as AdamW, use partition="even".',
             stacklevel=3,
         )
-    described = describe_parameters(model)
-    placed = resolution.run_passes(skeleton(described), world.rank, resolution.settled)[-1].program
-    weights = Weights(model, described, placed, world)
+    weights = Weights(model, describe_parameters(model), placed, world)
     with torch.no_grad():
         for buffer in model.buffers():
             buffer.data = buffer.to(world.device)

@@ -1,66 +1,71 @@
-"""From a call of the model to an executable: trace it, run the passes, and agree with the other ranks if need be."""
+"""From a call of the model to an executable: find or make a trace for it, and a program that fits its sizes."""
 
+import math
 import warnings
-import zlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
+from autopar.agreement import Agreement, Fitted
 from autopar.capture.call import Call, describe_call
 from autopar.capture.python_state import PythonState
 from autopar.capture.trace import Trace, trace
 from autopar.errors import AutoparError, CaptureError
+from autopar.explanation import explanation, headline
 from autopar.ir import ops
 from autopar.ir.facts import facts
-from autopar.ir.listing import format_bytes, listing
 from autopar.ir.program import Program
-from autopar.passes.context import Decision, Settled
 from autopar.passes.dumps import write_dumps
 from autopar.passes.order import Outcome
-from autopar.passes.user_pass.definition import Pass
-from autopar.planner.resolve import Resolution
 from autopar.planner.skeleton import skeleton
 from autopar.runtime.executable import Executable, Session
-from autopar.strategy import Strategy
+from autopar.strategy import Strategy, compute_dtype
 from autopar.torch_private import gradient_hooks
 
 _MOST_TRACES = 32
+_REMEMBERED_SIZES = 4096
 
 
 @dataclass(frozen=True)
 class _Compiled:
     trace: Trace
-    executable: Executable
-    outcomes: list[Outcome]
+    variants: list[tuple[Fitted, Executable]]
+    """From the least recomputation to the most. A larger batch adds one where the budget demands it."""
+    chosen: dict[Any, Executable] = field(default_factory=dict)
+
+    @property
+    def outcomes(self) -> list[Outcome]:
+        return self.variants[0][0].outcomes
 
 
 class Engine:
-    def __init__(
-        self,
-        model: nn.Module,
-        resolution: Resolution,
-        session: Session,
-        dump_dir: Path | None,
-        passes: tuple[Pass, ...],
-    ) -> None:
-        self._passes = passes
-        self.model, self.resolution, self.session, self._dump_dir = model, resolution, session, dump_dir
-        self.weights, self.world = session.gradients.weights, session.gradients.world
+    def __init__(self, model: nn.Module, agreement: Agreement, session: Session, dump_dir: Path | None) -> None:
+        self.model, self.session, self._agreement, self._dump_dir = model, session, agreement, dump_dir
+        self.resolution, self.world, self.weights = agreement.resolution, agreement.world, session.gradients.weights
         self._state: PythonState | None = None
         self._compiled: list[_Compiled] = []
         """The most recently used first."""
-        self._agreed: dict[Any, tuple[Settled, list[tuple[Decision, ...]]]] = {}
-        self._explained = resolution.run_passes(skeleton(self.weights.described), self.world.rank, resolution.settled)
-        self._explained_is_trace = False
-        session.latest = Executable(self._explained[-1].program, session)
+        described, place = self.weights.described, (self.world.rank, self.resolution.settled)
+        self._explained = self.resolution.run_passes(skeleton(described), *place)
+        everything = skeleton(tuple(replace(each, trainable=True) for each in described))
+        session.latest = session.complete = Executable(
+            self.resolution.run_passes(everything, *place)[-1].program, session
+        )
+        session.refresh_working_copies()
+        session.graphs.clear()
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call = self.describe(args, kwargs)
-        compiled = self.compiled_for(call)
-        return compiled.trace.finish(call.state, compiled.executable([*call.tensors, *compiled.trace.constants]))
+        accumulating = self.resolution.strategy.micro_batches > 1 or any(
+            each.grad is not None for each in call.parameters
+        )
+        compiled = self.compiled_for(call, accumulating)
+        executable = self._within_budget(compiled, call, accumulating)
+        return compiled.trace.finish(call.state, executable([*call.tensors, *compiled.trace.constants]))
 
     def describe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         parameters = self.weights.parameters
@@ -74,16 +79,15 @@ class Engine:
             refuse_parameter_hooks(self.model)
         return describe_call(self._state, parameters, args, kwargs)
 
-    def compiled_for(self, call: Call) -> _Compiled:
-        return self._find(call) or self.add(call)
-
-    def _find(self, call: Call) -> _Compiled | None:
+    def compiled_for(self, call: Call, accumulating: bool = False) -> _Compiled:
         shapes = call.shapes
         for position, compiled in enumerate(self._compiled):
             if compiled.trace.call_key == call.key and compiled.trace.accepts(shapes):
                 self._compiled.insert(0, self._compiled.pop(position))
                 return compiled
-        return None
+        traced = cache(lambda: self._trace(call))
+        fitted = self._agreement.fit(lambda: traced().program, *call_kind(call), accumulating)
+        return self.add(traced(), fitted)
 
     def _trace(self, call: Call) -> Trace:
         varying = {
@@ -94,50 +98,32 @@ class Engine:
             for dim, size in enumerate(sizes)
             if size != call.tensors[tensor].shape[dim]
         }
-        traced = trace(self.model, call, self.world.device, varying)
+        traced = trace(self.model, call, self.world.device, varying, compute_dtype(self.resolution.strategy))
         refuse_weight_updates(traced.program, self.world.size)
         return traced
 
-    def _run_passes(self, program: Program, settled: Settled) -> list[Outcome]:
-        return self.resolution.run_passes(program, self.world.rank, settled, self._passes)
-
-    def add(self, call: Call, traced: Trace | None = None) -> _Compiled:
-        """Compile for `call`. The first of its kind fixes the collectives for all ranks; later ones talk to nobody."""
-        kind = (torch.is_grad_enabled(), tuple(parameter.requires_grad for parameter in call.parameters))
-        communicates = (kind[0] and any(kind[1])) or any(each.stage == 3 for each in self.weights.partition.segments)
-        outcomes: list[Outcome] = []
-
-        def compile_alone() -> tuple[Settled, list[tuple[Decision, ...]]]:
-            nonlocal traced, outcomes
-            traced = traced or self._trace(call)
-            outcomes = self._run_passes(traced.program, self._agreed.get(kind, (self.resolution.settled,))[0])
-            return replace(self.resolution.settled, schedule=outcomes[-1].program.schedule), [
-                each.decisions for each in outcomes
-            ]
-
-        if kind in self._agreed or not communicates:
-            compile_alone()
-        else:
-            proposals = self.world.together("compiling its first call of this kind", compile_alone, kind)
-            # A trace without a backward has no gradient buckets to offer.
-            self._agreed[kind] = next(
-                (each for each in proposals if each[0].schedule and each[0].schedule.gradients), proposals[0]
+    def _within_budget(self, compiled: _Compiled, call: Call, accumulating: bool) -> Executable:
+        key, program = (call.shapes, accumulating), compiled.trace.program
+        if key not in compiled.chosen:
+            symbols = tuple(replace(each, hint=call.tensors[each.tensor].shape[each.dim]) for each in program.symbols)
+            program = replace(program, symbols=symbols)
+            budget = self._agreement.budget_bytes if self._agreement.is_limited(program) else math.inf
+            fitting = (
+                each
+                for fitted, each in compiled.variants
+                if fitted.profile.peak_at(program.hints, accumulating) <= budget
             )
-            if self._agreed[kind][0] != proposals[self.world.rank][0]:
-                compile_alone()
-            if not outcomes[-1].program.trains and kind[0] and not self._agreed[kind][0].schedule.gradients:  # type: ignore[union-attr]
-                del self._agreed[kind]
-        assert traced
-        if kind in self._agreed:
-            outcomes = [
-                replace(each, decisions=made) for each, made in zip(outcomes, self._agreed[kind][1], strict=True)
-            ]
-        fingerprint = zlib.crc32(listing(traced.program).encode()) if self.world.mesh.tp > 1 else 0
-        compiled = _Compiled(traced, Executable(outcomes[-1].program, self.session, fingerprint), outcomes)
-        self._remember(compiled)
-        return compiled
+            if (executable := next(fitting, None)) is None:
+                fitted = self._agreement.fit(lambda: program, *call_kind(call), accumulating)
+                executable = Executable(fitted.program, self.session, fitted.fingerprint)
+                compiled.variants.append((fitted, executable))
+            if len(compiled.chosen) >= _REMEMBERED_SIZES:
+                compiled.chosen.clear()
+            compiled.chosen[key] = executable
+        return compiled.chosen[key]
 
-    def _remember(self, compiled: _Compiled) -> None:
+    def add(self, traced: Trace, fitted: Fitted) -> _Compiled:
+        compiled = _Compiled(traced, [(fitted, Executable(fitted.program, self.session, fitted.fingerprint))])
         self._compiled.insert(0, compiled)
         if len(self._compiled) > _MOST_TRACES:
             self._compiled.pop()
@@ -146,42 +132,31 @@ class Engine:
                 "that forward or a hook reads keeps changing; keep it in a tensor or a buffer instead.",
                 stacklevel=1,
             )
-        if not self._explained_is_trace or (compiled.trace.program.trains and not self._explained[0].program.trains):
-            self._explained, self._explained_is_trace = compiled.outcomes, True
+        shown = self._explained[0].program
+        if not shown.is_traced or (traced.program.trains and not shown.trains):
+            self._explained = fitted.outcomes
             if self._dump_dir and self.world.rank == 0:
-                write_dumps(
-                    self._dump_dir, self._headline(), compiled.outcomes, self.resolution.costs(compiled.trace.program)
-                )
+                summary = headline(type(self.model).__name__, fitted.outcomes, self.resolution)
+                write_dumps(self._dump_dir, summary, fitted.outcomes, self.resolution.costs(traced.program))
+        return compiled
 
     @property
     def strategy(self) -> Strategy:
-        schedule = self._explained[-1].program.schedule
-        assert schedule
-        strategy = self.resolution.strategy
-        return replace(strategy, bucket_mb=schedule.bucket_bytes / 2**20) if strategy.bucket_mb == "auto" else strategy
-
-    def _headline(self) -> str:
-        described, cluster = self.weights.described, self.resolution.cluster
-        count, trainable = (
-            sum(each.numel for each in described),
-            sum(each.numel for each in described if each.trainable),
-        )
-        return (
-            f"{type(self.model).__name__}: {count:,} parameters ({trainable:,} trainable, "
-            f"{format_bytes(sum(each.nbytes for each in described))}) on {self.world.size} x {cluster.device.name}\n"
-            f"{self.resolution.strategy}"
-        )
+        program, strategy = self._explained[-1].program, self.resolution.strategy
+        assert program.schedule
+        if strategy.bucket_mb == "auto":
+            strategy = replace(strategy, bucket_mb=program.schedule.bucket_bytes / 2**20)
+        # A choice made tensor by tensor has no other name than "auto" with its budget.
+        is_none = strategy.recompute == "auto" and not program.recomputed
+        return replace(strategy, recompute="none") if is_none else strategy
 
     def explain(self) -> str:
-        program = self._explained[-1].program
-        lines = [self._headline()]
-        for outcome in self._explained[1:]:
-            decisions = "\n".join(map(str, outcome.decisions)).splitlines()
-            lines += [f"{outcome.name}:", *(f"  {line}" for line in decisions)] if decisions else []
-        sizes = ", ".join(f"{each.symbol}={each.hint}" for each in program.symbols)
-        basis = f" at {sizes}" if sizes else "" if self._explained_is_trace else " without activations (not traced yet)"
-        prediction = str(self.resolution.costs(program).predict(program)).splitlines()
-        return "\n".join((*lines, f"predicted for rank {program.rank}{basis}:", *(f"  {line}" for line in prediction)))
+        return explanation(type(self.model).__name__, self._explained, self.resolution)
+
+
+def call_kind(call: Call) -> tuple[bool, tuple[bool, ...]]:
+    """What the collectives between data-parallel ranks depend on."""
+    return torch.is_grad_enabled(), tuple(parameter.requires_grad for parameter in call.parameters)
 
 
 def refuse_parameter_hooks(model: nn.Module) -> None:

@@ -1,7 +1,7 @@
 """What `compile` returns."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn, Self
 
@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from autopar.engine import Engine
 from autopar.errors import AutoparError
+from autopar.micro_batches import train_step
 from autopar.runtime.sharded_tensor import ShardedTensor
 from autopar.strategy import Strategy
 
@@ -110,6 +111,16 @@ class ParallelModule(nn.Module):
     def explain(self) -> str:
         """Each pass's decision, the alternatives and their predicted cost."""
         return self._engine.explain()
+
+    def train_step(
+        self, batch: Any, *, loss_fn: Callable[[Any, Any], torch.Tensor] | None = None, scaler: Any = None
+    ) -> torch.Tensor:
+        """Forward and backward over `micro_batches` pieces of `batch`, accumulating; returns this replica's loss.
+
+        `batch` is a tensor, a tuple of arguments or a dict of keywords. `loss_fn(output, micro_batch)` gives a
+        micro-batch's mean loss, by default the output's own. `scaler` is a `torch.amp.GradScaler`.
+        """
+        return train_step(self, batch, loss_fn, scaler)
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:

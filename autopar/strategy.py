@@ -1,16 +1,23 @@
 """What the user asks for. Every field is checked here, before anything is traced."""
 
 import difflib
+import fnmatch
 import math
 import numbers
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal, Self
+
+import torch
 
 from autopar.cost_models.optimizers import OPTIMIZERS
 from autopar.errors import StrategyError
+from autopar.units import parse_bytes
 
 PARTITIONS = ("auto", "construction", "use", "greedy", "even")
+RECOMPUTE = ("auto", "none", "selective", "full")
+PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_OVERRIDABLE: dict[str, Collection[Any]] = {"zero": range(4), "recompute": RECOMPUTE, "tp": (1,)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +40,17 @@ class Strategy:
     """MiB per collective. 0 is one collective per tensor."""
     sequence_parallel: bool | Literal["auto"] = "auto"
     """Whether norms, dropout and residuals run on a slice of the sequence. It is off where `tp` is 1."""
+    recompute: str = "auto"
+    """`"none"`; `"selective"` drops what is large and cheap; `"full"` keeps only block inputs; `"auto"` is the least
+    that meets the budget."""
+    memory_budget: int | str | None = None
+    """Bytes per rank, or text such as `"40GiB"`. By default the device's free memory less a tenth."""
+    precision: str | None = None
+    """`"bf16"` or `"fp16"`, with fp32 master weights and gradient sums. By default the model's own."""
+    micro_batches: int = 1
+    """The pieces into which `train_step` cuts a batch."""
+    overrides: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, hash=False)
+    """From an `fnmatch` pattern on module names to that module's `zero`, `recompute` or `tp`. The last match wins."""
 
     def __new__(cls, *positional: Any, **given: Any) -> Self:
         if positional:
@@ -49,7 +67,8 @@ class Strategy:
         self._require(
             "zero", self.zero == "auto" or (_is_integer(self.zero) and self.zero in range(4)), "0, 1, 2, 3 or 'auto'"
         )
-        self._require("tp", _is_integer(self.tp) and self.tp >= 1, "a whole number, 1 or more")
+        for name in ("tp", "micro_batches"):
+            self._require(name, _is_integer(value := getattr(self, name)) and value >= 1, "a whole number, 1 or more")
         flag = self.sequence_parallel
         self._require("sequence_parallel", flag == "auto" or isinstance(flag, bool), "True, False or 'auto'")
         self._require_one_of("partition", PARTITIONS)
@@ -58,6 +77,32 @@ class Strategy:
         size = self.bucket_mb
         is_size = isinstance(size, int | float) and not isinstance(size, bool) and 0 <= size < math.inf
         self._require("bucket_mb", size == "auto" or is_size, "a size in MiB, 0 or more, or 'auto'")
+        self._require_one_of("recompute", RECOMPUTE)
+        if self.precision is not None:
+            self._require_one_of("precision", PRECISIONS)
+        if self.memory_budget is not None:
+            object.__setattr__(self, "memory_budget", parse_bytes(self.memory_budget, "memory_budget"))
+        self._require("overrides", isinstance(self.overrides, Mapping), "a dict such as {'layers.0': {'zero': 3}}")
+        object.__setattr__(
+            self, "overrides", {key: self._override(key, value) for key, value in self.overrides.items()}
+        )
+
+    def _override(self, pattern: Any, settings: Any) -> dict[str, Any]:
+        if not isinstance(pattern, str) or not isinstance(settings, Mapping):
+            raise StrategyError(
+                f"overrides maps a pattern to a dict such as {{'zero': 3}}, not {pattern!r} to {settings!r}."
+            )
+        for name, value in settings.items():
+            if name not in _OVERRIDABLE:
+                raise StrategyError(
+                    f"overrides[{pattern!r}] cannot set {name!r}. {suggestion(str(name), _OVERRIDABLE)}"
+                )
+            allowed = dict.fromkeys((*_OVERRIDABLE[name], *([self.tp] if name == "tp" else [])))
+            if not (_is_integer(value) or isinstance(value, str)) or value not in allowed:
+                raise StrategyError(
+                    f"overrides[{pattern!r}] has {name}={value!r}. Use one of {', '.join(map(repr, allowed))}."
+                )
+        return dict(settings)
 
     def _require(self, name: str, holds: bool, expected: str) -> None:
         if not holds:
@@ -72,6 +117,27 @@ class Strategy:
     def __repr__(self) -> str:
         given = (each for each in fields(self) if getattr(self, each.name) != getattr(_DEFAULT, each.name))
         return f"Strategy({', '.join(f'{each.name}={getattr(self, each.name)!r}' for each in given)})"
+
+
+def compute_dtype(strategy: Strategy) -> torch.dtype | None:
+    return PRECISIONS.get(strategy.precision or "")
+
+
+def setting(strategy: Strategy, name: str, module: str) -> tuple[Any, str | None]:
+    """A field's value inside `module`, and the outermost module that an override gives that value to, if any."""
+    parts = module.split(".")
+    for pattern, settings in reversed(list(strategy.overrides.items())):
+        for scope in (".".join(parts[: count + 1]) for count in range(len(parts))) if name in settings else ():
+            if scope and fnmatch.fnmatchcase(scope, pattern):
+                return settings[name], scope
+    return getattr(strategy, name), None
+
+
+def check_overrides(strategy: Strategy, modules: Collection[str]) -> None:
+    for pattern in strategy.overrides:
+        if not any(name and fnmatch.fnmatchcase(name, pattern) for name in modules):
+            near = difflib.get_close_matches(pattern, [name for name in modules if name], n=4, cutoff=0)
+            raise StrategyError(f"overrides[{pattern!r}] matches no module. The nearest names are: {', '.join(near)}.")
 
 
 def _is_integer(value: Any) -> bool:

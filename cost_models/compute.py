@@ -71,7 +71,7 @@ def is_attention(node: fx.Node) -> bool:
 
 def work(node: fx.Node) -> Work:
     """What a node computes and moves, as expressions of the symbolic sizes."""
-    if node.target in (ops.gradient, ops.write_gradient, ops.write_back):
+    if node.target in (ops.gradient, ops.write_gradient, ops.adopt_gradient, ops.write_back):
         return Work(moved_bytes=2 * facts(node.all_input_nodes[-1]).value.nbytes)
     if node.target is ops.write_product:
         left, right = (facts(ops.operand(node, position)).value for position in (1, 2))

@@ -27,10 +27,11 @@ class Storage:
     last: int
 
 
-def storages(program: Program, backend: str) -> list[Storage]:
+def storages(program: Program, backend: str, accumulating: bool = False) -> list[Storage]:
     """Every allocation of a step other than weights and optimizer state.
 
-    The caller is taken to hold the inputs and the results until the step ends.
+    The caller is taken to hold the inputs and the results until the step ends. When `accumulating`, the gradients of
+    an earlier backward are there from the start.
     """
     nodes = list(program.nodes)
     everything: list[Storage] = []
@@ -47,12 +48,13 @@ def storages(program: Program, backend: str) -> list[Storage]:
             storage.last = len(nodes) if lasting else max(storage.last, position)
             if lasting and node.target not in ops.RESULTS:
                 storage.kind = "gradients"
+                storage.first = 0 if accumulating else storage.first
         values = known.value if isinstance(known.value, tuple) else (known.value,)
         if node.target is ops.stored_weights or (known.origin and known.origin.kind == "parameter"):
             held[node] = []
         elif node.target is operator.getitem and not ops.is_view(ops.operand(node)):
             held[node] = [held[ops.operand(node)][ops.literal(node)]]
-        elif ops.is_view(node):
+        elif ops.is_view(node) or (node.target is ops.adopt_gradient and not accumulating):
             held[node] = held[ops.operand(node)]
         elif node.target in ops.STARTS:
             scratch = scratch_bytes(collective(program, node, program.rank), program.mesh, program.rank, backend)
@@ -64,13 +66,22 @@ def storages(program: Program, backend: str) -> list[Storage]:
                 fresh.kind = "activations"
             held[node] = [fresh] if fresh else argument
         else:
-            kind: Kind = "gradients" if node.target is ops.open_bucket else "activations"
+            kind: Kind = "gradients" if node.target in (ops.open_bucket, ops.adopt_gradient) else "activations"
             held[node] = [
                 allocate(each.nbytes, kind, position) if isinstance(each, TensorType) else None for each in values
             ]
             if known.origin and (node.users or known.origin.kind == "tensor"):
                 everything[-1].last = len(nodes)
+            if accumulating and kind == "gradients" and _may_be_deferred(program, node):
+                everything[-1].first = 0
     return everything
+
+
+def _may_be_deferred(program: Program, opening: fx.Node) -> bool:
+    """Under `no_sync`, stage 1 keeps whole buckets from one backward to the next."""
+    assert program.partition and program.schedule
+    bucket = ops.literal(opening, 0 if opening.target is ops.open_bucket else 1)
+    return program.partition.stage(program.schedule.gradients[bucket]) == 1
 
 
 def live_bytes(allocations: list[Storage], positions: int, sizes: Sizes) -> list[int]:

@@ -28,7 +28,9 @@ def model_state(program: Program, optimizer: OptimizerCost, index: int) -> Model
     for segment in program.partition.segments if program.partition else ():
         bucket, ranks = segment.bucket, program.mesh.shard
         share = bucket.share(index, ranks)
-        stored += (len(share) if segment.stage == 3 else bucket.numel) * bucket.dtype.itemsize
+        stored += (len(share) if segment.shards_masters else bucket.numel) * bucket.dtype.itemsize
+        if segment.working_dtype:
+            stored += (len(share) if segment.stage == 3 else bucket.numel) * segment.working_dtype.itemsize
         if all(program.parameters[each].trainable for each in bucket.parameters):
             padding += (
                 len(share) - sum(len(bucket.owned(slot, index, ranks)) for slot in bucket.slots)

@@ -12,7 +12,7 @@ class OptimizerCost:
     """Whether updating the parts of a tensor separately gives the same result."""
     factored: bool = False
     """Whether a matrix has only row and column statistics."""
-    temporaries: int = 2
+    temporaries: int = 3
     """Tensors of the parameter's size that exist while it is updated."""
 
     def state_numel(self, shape: tuple[int, ...]) -> int:
@@ -28,6 +28,7 @@ OPTIMIZERS = {
     "adam": OptimizerCost(2),
     "adamax": OptimizerCost(2),
     "adamw": OptimizerCost(2),
+    "adamw-fused": OptimizerCost(2, temporaries=0),
     "asgd": OptimizerCost(1),
     "lion": OptimizerCost(1),
     "muon": OptimizerCost(1, elementwise=False),

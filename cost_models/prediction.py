@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import sympy
 from torch import fx
@@ -49,7 +50,11 @@ class Prediction:
 class CostModel:
     """Prices the nodes and collectives of programs on one cluster, at one batch and sequence size."""
 
-    def __init__(self, cluster: Cluster, optimizer: OptimizerCost, sizes: Mapping[sympy.Symbol, int]) -> None:
+    def __init__(
+        self, cluster: Cluster, optimizer: OptimizerCost, sizes: Mapping[sympy.Symbol, int], accumulating: bool = False
+    ) -> None:
+        self.accumulating = accumulating
+        """Whether gradients are already there when forward starts."""
         self.cluster, self.optimizer, self.sizes = cluster, optimizer, Sizes(sizes)
         self._collectives: dict[object, float] = {}
         self._nodes: dict[object, float] = {}
@@ -71,13 +76,12 @@ class CostModel:
 
     def predict(self, program: Program) -> Prediction:
         """For the program's own rank, in a steady step with one backward."""
-        if program.expected_results != set(program.placeholders("tangent")):
-            program = specialise(program, program.expected_results)
-        state = model_state(program, self.optimizer, program.mesh.index("shard", program.rank))
+        profile = self.profile(program)
+        program, state = profile.program, profile.state
         calls = {node: collective(program, node, program.rank) for node in program.nodes if node.target in ops.STARTS}
         sent = sum(communication.sent_bytes(call, program.mesh) for call in calls.values())
         timeline = simulate(self._events(program, calls, state), self.cluster.backend)
-        return Prediction(timeline, self._peak(program, state), state, self.sizes(sent), len(calls))
+        return Prediction(timeline, profile.peak_by_kind(), state, self.sizes(sent), len(calls))
 
     def _events(self, program: Program, calls: dict[fx.Node, Collective], state: ModelState) -> Iterator[Event]:
         for phase in ("forward", "backward", "update"):
@@ -90,16 +94,50 @@ class CostModel:
                 else:
                     yield Wait(ops.operand(node)) if node.target is ops.wait else self.node_seconds(node)
 
-    def _peak(self, program: Program, state: ModelState) -> dict[str, int]:
-        allocations = memory.storages(program, self.cluster.backend)
-        end = len(program.graph.nodes)
-        if program.trains:
-            # On a GPU torch's optimizers update all tensors at once, and on a CPU one at a time.
-            temporary = min(self.optimizer.temporaries, 1) * state.gradient_bytes
-            if self.cluster.backend == "gloo":
-                temporary = self.optimizer.temporaries * state.largest_owned_bytes
-            allocations.append(memory.Storage(temporary, "activations", end, end))
-        live = memory.live_bytes(allocations, end, self.sizes)
-        at_peak = memory.live_at(allocations, live.index(max(live)))
-        lasting = {"weights": state.weight_bytes, "optimizer": state.optimizer_bytes}
-        return lasting | {kind: self.sizes(nbytes) for kind, nbytes in at_peak.items()}
+    def profile(self, program: Program) -> "Profile":
+        program = _expected(program)
+        state = model_state(program, self.optimizer, program.mesh.index("shard", program.rank))
+        return Profile(program, state, self)
+
+
+class Profile:
+    """One rank's memory over a step. It can be read again at other sizes without the graph being walked."""
+
+    def __init__(self, program: Program, state: ModelState, costs: CostModel) -> None:
+        self.program, self.state, self._costs = program, state, costs
+        self._end = len(program.graph.nodes)
+        self._storages: dict[bool, list[memory.Storage]] = {}
+        self.live_bytes = self._live(costs.sizes, costs.accumulating)
+        self.peak_bytes = max(self.live_bytes)
+
+    @cached_property
+    def positions(self) -> dict[str, int]:
+        return {node.name: position for position, node in enumerate(self.program.nodes)}
+
+    def _allocations(self, accumulating: bool) -> list[memory.Storage]:
+        if accumulating not in self._storages:
+            backend, temporaries = self._costs.cluster.backend, self._costs.optimizer.temporaries
+            self._storages[accumulating] = memory.storages(self.program, backend, accumulating)
+            if self.program.trains:
+                # On a GPU torch's optimizers update all tensors at once, and on a CPU one at a time.
+                at_once = min(temporaries, 1) * self.state.gradient_bytes
+                nbytes = temporaries * self.state.largest_owned_bytes if backend == "gloo" else at_once
+                self._storages[accumulating].append(memory.Storage(nbytes, "activations", self._end, self._end))
+        return self._storages[accumulating]
+
+    def _live(self, sizes: Sizes, accumulating: bool) -> list[int]:
+        lasting = self.state.weight_bytes + self.state.optimizer_bytes
+        return [lasting + each for each in memory.live_bytes(self._allocations(accumulating), self._end, sizes)]
+
+    def peak_at(self, sizes: Mapping[sympy.Symbol, int], accumulating: bool) -> int:
+        return max(self._live(Sizes(sizes), accumulating))
+
+    def peak_by_kind(self) -> dict[str, int]:
+        at_peak = memory.live_at(self._allocations(self._costs.accumulating), self.live_bytes.index(self.peak_bytes))
+        lasting = {"weights": self.state.weight_bytes, "optimizer": self.state.optimizer_bytes}
+        return lasting | {kind: self._costs.sizes(nbytes) for kind, nbytes in at_peak.items()}
+
+
+def _expected(program: Program) -> Program:
+    is_all = program.expected_results == set(program.placeholders("tangent"))
+    return program if is_all else specialise(program, program.expected_results)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from autopar.ir.program import Program
-from autopar.strategy import Strategy
+from autopar.strategy import Strategy, setting
 
 # Sharding frees memory only if the few buckets in flight are a small part of the model.
 _FEWEST_BUCKETS = 16
@@ -13,7 +13,9 @@ _SMALLEST_BYTES = 2**18
 def candidate_sizes(program: Program, strategy: Strategy) -> list[int]:
     if strategy.bucket_mb != "auto":
         return [int(strategy.bucket_mb * 2**20)]
-    travelling = sum(each.nbytes for each in program.parameters if each.trainable or strategy.zero == 3)
+    travelling = sum(
+        each.nbytes for each in program.parameters if each.trainable or setting(strategy, "zero", each.name)[0] == 3
+    )
     largest = travelling // (_FEWEST_BUCKETS if program.mesh.shard > 1 else 1)
     powers = (_SMALLEST_BYTES * 2**exponent for exponent in range(13))
     return [*(size for size in powers if size < largest), largest]

@@ -1,9 +1,10 @@
 """What a pass may consult, and where it records what it decided."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
+from autopar.cost_models.hardware import Cluster
 from autopar.cost_models.prediction import CostModel
 from autopar.ir.listing import format_seconds
 from autopar.ir.sharding import Partition, Schedule
@@ -13,6 +14,10 @@ from autopar.strategy import Strategy
 Option = TypeVar("Option")
 TIE = 0.02
 """Predicted times that differ by less than this share are a tie, which the option that needs less memory wins."""
+
+
+def budget_bytes(strategy: Strategy, cluster: Cluster) -> int:
+    return int(strategy.memory_budget or cluster.usable_bytes)
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,8 @@ class Settled:
     splits: Mapping[int, WeightSplit] = field(default_factory=dict)
     partition: Partition | None = None
     schedule: Schedule | None = None
+    recomputed: frozenset[str] | None = None
+    """What the first tensor-parallel rank chose: a repeated collective must be repeated by all of them."""
 
 
 @dataclass
@@ -41,6 +48,15 @@ class Context:
     costs: CostModel
     settled: Settled = field(default_factory=Settled)
     decisions: list[Decision] = field(default_factory=list)
+    early: list[Decision] = field(default_factory=list)
+    """What one pass had to decide ahead of the pass that reports it."""
+
+    @property
+    def budget_bytes(self) -> int:
+        return budget_bytes(self.strategy, self.costs.cluster)
+
+    def for_later(self) -> "Context":
+        return replace(self, decisions=self.early)
 
     def record(self, subject: str, choice: str, *alternatives: str) -> None:
         self.decisions.append(Decision(subject, choice, alternatives))

@@ -9,6 +9,8 @@ from autopar.ir.program import Program
 from autopar.ir.verifier import verify
 from autopar.passes.bucket_communication import bucket_communication
 from autopar.passes.context import Context, Decision
+from autopar.passes.precision import precision
+from autopar.passes.recompute import recompute
 from autopar.passes.sequence_parallel import sequence_parallel
 from autopar.passes.sharding_partition import sharding_partition
 from autopar.passes.tensor_parallel import tensor_parallel
@@ -17,9 +19,11 @@ from autopar.passes.user_pass.definition import Pass
 
 PASSES: dict[str, Callable[[Program, Context], Program]] = {
     "capture": lambda program, context: program,
+    "precision": precision,
     "tensor_parallel": tensor_parallel,
     "sequence_parallel": sequence_parallel,
     "sharding_partition": sharding_partition,
+    "recompute": recompute,
     "bucket_communication": bucket_communication,
 }
 

@@ -16,9 +16,10 @@ from autopar.ir.collectives import gather_of, reduction_of
 from autopar.ir.facts import facts
 from autopar.ir.listing import format_bytes
 from autopar.ir.program import Builder, Program
-from autopar.ir.sharding import Partition, Segment, pack
+from autopar.ir.sharding import EVERYONE, Partition, Segment, pack
 from autopar.passes.bucket_sizes import candidate_sizes, runs_within
 from autopar.passes.context import Context
+from autopar.strategy import setting
 
 UNBALANCED = 1.1
 """The heaviest rank's load over the mean, above which whole tensors balance badly."""
@@ -58,9 +59,8 @@ def _summary(partition: Partition) -> str:
 
 
 def _stages(program: Program, context: Context) -> list[int]:
-    stage = context.strategy.zero
-    assert isinstance(stage, int)
-    return [stage if program.mesh.shard > 1 else 0] * len(program.parameters)
+    stages = (setting(context.strategy, "zero", each.name.rpartition(".")[0])[0] for each in program.parameters)
+    return [stage if program.mesh.shard > 1 else 0 for stage in stages]
 
 
 def _loads(program: Program, context: Context) -> list[int]:
@@ -71,6 +71,7 @@ def _loads(program: Program, context: Context) -> list[int]:
         # A frozen weight counts a little, so that it too is spread in case it is unfrozen later.
         frozen = parameter.nbytes if stage == 3 else parameter.nbytes >> 16
         loads.append(frozen * (stage == 3) + parameter.nbytes + state if parameter.trainable else frozen)
+        loads[-1] *= stage > 0
     return loads
 
 
@@ -82,7 +83,7 @@ def _whole(program: Program, context: Context, kind: str) -> Partition:
     segments = [
         _segment(program, list(run), stage, owner)
         for stage, alike in _alike(program, context, order)
-        for owner, run in groupby(alike, owners.__getitem__)
+        for owner, run in (groupby(alike, owners.__getitem__) if stage else [(EVERYONE, iter(alike))])
     ]
     totals = [0] * ranks
     for parameter, load in zip(order, loads, strict=True):
@@ -100,7 +101,7 @@ def _even(program: Program, context: Context) -> Partition:
         )
 
     def seconds(limit: int) -> float:
-        calls = [of(segment.bucket) for segment in segments(limit) for of in (gather_of, reduction_of)]
+        calls = [of(segment.bucket) for segment in segments(limit) if segment.stage for of in (gather_of, reduction_of)]
         return sum(context.costs.collective_seconds(call, program) for call in calls)
 
     sizes = candidate_sizes(program, context.strategy)
@@ -117,15 +118,18 @@ def _alike(program: Program, context: Context, order: Sequence[int]) -> Iterator
     for index in order:
         parameter = program.parameters[index]
         # The gradients of weights that tensor parallelism replicates may come last, and would hold up a mixed bucket.
-        groups.setdefault((stages[index], parameter.dtype, parameter.trainable, index in program.splits), []).append(
-            index
-        )
+        groups.setdefault(
+            (stages[index], parameter.dtype, parameter.working_dtype, parameter.trainable, index in program.splits), []
+        ).append(index)
     return ((stages[group[0]], group) for group in groups.values())
 
 
 def _segment(program: Program, run: list[int], stage: int, owner: int | None) -> Segment:
     numels = {index: program.parameters[index].numel for index in run}
-    return Segment(pack(numels, program.parameters[run[0]].dtype, owner, program.mesh.shard), stage)
+    first = program.parameters[run[0]]
+    return Segment(
+        pack(numels, first.dtype, owner if stage else EVERYONE, program.mesh.shard), stage, first.working_dtype
+    )
 
 
 def first_use_order(program: Program) -> list[int]:

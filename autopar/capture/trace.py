@@ -72,8 +72,18 @@ def describe_parameters(model: nn.Module) -> tuple[Parameter, ...]:
     return tuple(Parameter(name, tuple(p.shape), p.dtype, p.requires_grad) for name, p in model.named_parameters())
 
 
-def trace(model: nn.Module, call: Call, device: torch.device, varying: Collection[tuple[int, int]] = ()) -> Trace:
+def trace(
+    model: nn.Module,
+    call: Call,
+    device: torch.device,
+    varying: Collection[tuple[int, int]] = (),
+    autocast: torch.dtype | None = None,
+) -> Trace:
     """Trace `call` without changing the model. `varying` lists more (tensor, dimension) pairs to make symbolic."""
+    if autocast:
+        # Without the cache, a weight that is used twice has its gradients widened before they are added.
+        with torch.autocast(device.type, autocast, cache_enabled=False):
+            return trace(model, call, device, varying)
     generators = Generators(call.state.generators)
     symbolic = {*varying, *_batch_and_sequence_dims(call)}
     try:

@@ -33,7 +33,7 @@ def reduction_of(bucket: Bucket) -> Collective:
 
 def replica_sum_of(bucket: Bucket, mesh: Mesh, rank: int) -> Collective:
     share = bucket.share(mesh.index("shard", rank), mesh.shard)
-    return Collective("all_reduce", "replica", len(share) * bucket.dtype.itemsize)
+    return Collective("all_reduce", bucket.replica_axis, len(share) * bucket.dtype.itemsize)
 
 
 def collective(program: Program, start: fx.Node, rank: int) -> Collective:

@@ -43,7 +43,7 @@ def listing(program: Program) -> str:
 def _bucket(program: Program, bucket: Bucket) -> str:
     first, last = (program.parameters[bucket.parameters[end]].name for end in (0, -1))
     names = first if first == last else f"{first} .. {last} ({len(bucket.slots)} tensors)"
-    owner = "cut evenly" if bucket.owner is None else f"owner {bucket.owner}"
+    owner = "cut evenly" if bucket.owner is None else f"owner {bucket.owner}" if bucket.is_sharded else "on every rank"
     return f"{owner}, {format_bytes(bucket.nbytes)}: {names}"
 
 

@@ -32,6 +32,7 @@ keep_weights = _op("keep_weights", "(flat, bucket): make exchanged weights the p
 open_bucket = _op("open_bucket", "(bucket): a flat gradient buffer that holds what has accumulated so far.")
 write_gradient = _op("write_gradient", "(flat, value, parameter): add this rank's share of the mean to its slot.")
 write_product = _op("write_product", "(flat, left, right, flip, parameter): the same for `left @ right`, in place.")
+adopt_gradient = _op("adopt_gradient", "(value, bucket, parameter): open a bucket of one gradient in its own storage.")
 keep_gradients = _op("keep_gradients", "(share, bucket): make reduced gradients the parameters' `.grad`.")
 defer_gradients = _op("defer_gradients", "(flat, bucket): keep unreduced gradients for a later backward.")
 
@@ -49,7 +50,7 @@ BUCKET_STARTS = frozenset({start_gather, start_reduce, start_replica_sum})
 """These serve other data-parallel ranks too, so they run even if this rank's trace has no use for them."""
 STARTS = BUCKET_STARTS | {start_all_reduce, start_all_gather, start_reduce_scatter}
 RESULTS = (result, split_result)
-WRITES = (gradient, write_gradient, write_product)
+WRITES = (gradient, write_gradient, write_product, adopt_gradient)
 EFFECTS = BUCKET_STARTS | {*WRITES, *RESULTS, write_back, input_gradient, keep_weights, keep_gradients, defer_gradients}
 _DATA_DEPENDENT = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 _ASSERTIONS = {torch.ops.aten._assert_async, torch.ops.aten._linalg_check_errors}
@@ -68,7 +69,8 @@ def has_effect(node: fx.Node) -> bool:
         return has_effect(operand(node))
     if node.target in EFFECTS or getattr(node.target, "overloadpacket", None) in _ASSERTIONS:
         return True
-    return is_random(node) or bool(defined_sizes(node))
+    # An unused draw still advances the generator as it would in eager, but its repetition in backward does not.
+    return (is_random(node) and facts(node).phase == "forward") or bool(defined_sizes(node))
 
 
 def defined_sizes(node: fx.Node) -> list[tuple[sympy.Symbol, tuple[int, ...]]]:

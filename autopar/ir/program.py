@@ -24,6 +24,8 @@ class Parameter:
     shape: tuple[int, ...]
     dtype: torch.dtype
     trainable: bool
+    working_dtype: torch.dtype | None = None
+    """That of the low-precision copy which the graph reads in place of the master."""
 
     def local(self, split: Split | None, rank: int, ranks: int) -> "Parameter":
         """The part that one tensor-parallel rank has."""
@@ -67,6 +69,10 @@ class Program:
     splits: Mapping[int, WeightSplit] = field(default_factory=dict)
     partition: Partition | None = None
     schedule: Schedule | None = None
+    recomputed: frozenset[str] = frozenset()
+    """The names of the nodes of forward that backward computes again."""
+    is_traced: bool = True
+    """False for the stand-in that is used before the model is first called."""
 
     @property
     def nodes(self) -> Iterator[fx.Node]:
@@ -122,13 +128,15 @@ class Builder:
         node.meta["facts"] = known
         return node
 
-    def clone(self, node: fx.Node, lookup: Callable[[fx.Node], Any] | None = None, **changes: Any) -> fx.Node:
+    def clone(
+        self, node: fx.Node, lookup: Callable[[fx.Node], Any] | None = None, name: str | None = None, **changes: Any
+    ) -> fx.Node:
         """Append a node like `node`, with its arguments mapped by `lookup` and its facts changed by `changes`."""
         known = replace(facts(node), **changes) if changes else facts(node)
         if node.op == "placeholder":
             return self.placeholder(node.name, known)
         args, kwargs = fx.map_arg((node.args, node.kwargs), lookup or self.copies.__getitem__)
-        return self.call(node.target, args, known, kwargs, node.name)  # type: ignore[arg-type]
+        return self.call(node.target, args, known, kwargs, name or node.name)  # type: ignore[arg-type]
 
     def copy(self, node: fx.Node, lookup: Callable[[fx.Node], Any] | None = None, **changes: Any) -> fx.Node:
         """Clone `node` and let later copies read the clone."""

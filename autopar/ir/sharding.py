@@ -6,8 +6,13 @@ from typing import Literal
 
 import torch
 
-# Vectorised CUDA kernels and NCCL both slow down on addresses that are not multiples of this.
-ALIGNMENT_BYTES = 16
+from autopar.ir.mesh import Axis
+
+# CUDA kernels and NCCL slow down on addresses that are not multiples of 16 bytes. Counting elements gives a master
+# weight, its 16-bit copy and its gradient one layout.
+_ALIGNMENT = 8
+EVERYONE = -1
+"""The owner of what is not sharded."""
 
 
 @dataclass(frozen=True)
@@ -41,10 +46,19 @@ class Bucket:
     def parameters(self) -> list[int]:
         return [slot.parameter for slot in self.slots]
 
+    @property
+    def is_sharded(self) -> bool:
+        return self.owner != EVERYONE
+
+    @property
+    def replica_axis(self) -> Axis:
+        """The ranks that own the same share."""
+        return "replica" if self.is_sharded else "dp"
+
     def share(self, index: int, shard_size: int) -> range:
         """The elements of the buffer that rank `index` of the shard group owns."""
         if self.owner is not None:
-            return range(self.numel if index == self.owner else 0)
+            return range(self.numel if self.owner in (index, EVERYONE) else 0)
         numel = self.numel // shard_size
         return range(index * numel, (index + 1) * numel)
 
@@ -57,13 +71,12 @@ class Bucket:
 
 def pack(numels: dict[int, int], dtype: torch.dtype, owner: int | None, shard_size: int) -> Bucket:
     """Lay parameters out in the given order. Any run of them, packed again, keeps its relative offsets."""
-    unit = max(1, ALIGNMENT_BYTES // dtype.itemsize)
     slots, stop = [], 0
     for parameter, numel in numels.items():
         slots.append(Slot(parameter, stop, numel))
-        stop += numel + -numel % unit
+        stop += numel + -numel % _ALIGNMENT
     if owner is None:
-        stop += -stop % (unit * shard_size)
+        stop += -stop % (_ALIGNMENT * shard_size)
     return Bucket(tuple(slots), stop, dtype, owner)
 
 
@@ -73,6 +86,13 @@ class Segment:
 
     bucket: Bucket
     stage: int
+    working_dtype: torch.dtype | None = None
+    """That of the copy which graphs read and ranks exchange, where it is not the master itself."""
+
+    @property
+    def shards_masters(self) -> bool:
+        """With a working copy on every rank, only the owner needs the master."""
+        return self.stage == 3 or (self.stage > 0 and self.working_dtype is not None)
 
 
 @dataclass(frozen=True)

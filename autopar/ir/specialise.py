@@ -39,8 +39,22 @@ def specialise(
         assert program.partition and program.schedule
         return defer and program.partition.stage(program.schedule.gradients[ops.literal(node)]) < 2
 
+    def open_and_write(node: fx.Node) -> None:
+        """For a gradient that is now absent, unwanted, or a term that something else may read too."""
+        source, (bucket, parameter) = ops.operand(node), (ops.literal(node, 1), ops.literal(node))
+        copies[node] = builder.call(ops.open_bucket, (bucket,), facts(node), name=node.name)
+        if source in copies and (parameters is None or parameter in parameters):
+            builder.call(
+                ops.write_gradient, (copies[node], copies[source], parameter), replace(facts(node), value=None)
+            )
+
     for node in program.nodes:
         known = facts(node)
+        if node.target is ops.adopt_gradient and (parameters is None or parameters):
+            source = ops.operand(node)
+            is_own = parameters is None and source in copies and copies[source].name == source.name
+            (builder.copy if is_own else open_and_write)(node)
+            continue
         present = [each for each in node.all_input_nodes if each in copies]
         complete = len(present) == len(node.all_input_nodes)
         if known.feeds and known.feeds.isdisjoint(results):

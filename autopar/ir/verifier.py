@@ -60,7 +60,7 @@ def _check_gradients(program: Program) -> None:
     if twice := [index for index, count in written.items() if count > 1]:
         raise VerifierError(f"The gradient of {program.parameters[twice[0]].name} is produced twice.")
     position = {node: index for index, node in enumerate(program.nodes)}
-    for flat in program.calls(ops.open_bucket):
+    for flat in (*program.calls(ops.open_bucket), *program.calls(ops.adopt_gradient)):
         *writes, last = sorted(flat.users, key=position.__getitem__)
         if last.target in ops.WRITES or any(each.target not in ops.WRITES for each in writes):
             raise VerifierError(f"{flat} must be written first and then handed on exactly once.")

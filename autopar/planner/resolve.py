@@ -13,7 +13,7 @@ from autopar.errors import StrategyError
 from autopar.ir.listing import format_bytes, format_seconds
 from autopar.ir.mesh import Mesh
 from autopar.ir.program import Program
-from autopar.passes.context import TIE, Context, Decision, Settled
+from autopar.passes.context import TIE, Context, Decision, Settled, budget_bytes
 from autopar.passes.order import Outcome, run_passes
 from autopar.passes.user_pass.definition import Pass
 from autopar.strategy import Strategy
@@ -34,11 +34,14 @@ class Resolution:
     decisions: dict[str, tuple[Decision, ...]]
     """By the name of the pass that they belong to."""
 
-    def costs(self, program: Program) -> CostModel:
-        return CostModel(self.cluster, optimizer_cost(self.strategy.optimizer), program.hints)
+    def costs(self, program: Program, accumulating: bool = False) -> CostModel:
+        accumulating = accumulating or self.strategy.micro_batches > 1
+        return CostModel(self.cluster, optimizer_cost(self.strategy.optimizer), program.hints, accumulating)
 
-    def run_passes(self, program: Program, rank: int, settled: Settled, passes: Sequence[Pass] = ()) -> list[Outcome]:
-        context = Context(self.strategy, self.costs(program), settled)
+    def run_passes(
+        self, program: Program, rank: int, settled: Settled, passes: Sequence[Pass] = (), accumulating: bool = False
+    ) -> list[Outcome]:
+        context = Context(self.strategy, self.costs(program, accumulating), settled)
         outcomes = run_passes(replace(program, mesh=self.mesh, rank=rank), context, passes)
         return [replace(each, decisions=self.decisions.get(each.name, ()) + each.decisions) for each in outcomes]
 
@@ -66,11 +69,10 @@ def _divisors(number: int) -> str:
     return ", ".join(str(each) for each in range(1, number + 1) if number % each == 0)
 
 
-def resolve(
-    strategy: Strategy, program: Program, cluster: Cluster, traced: bool, passes: Sequence[Pass] = ()
-) -> Resolution:
+def resolve(strategy: Strategy, program: Program, cluster: Cluster, passes: Sequence[Pass] = ()) -> Resolution:
     """`strategy` has its degrees. `program` is a trace of the example inputs, or else a skeleton."""
-    budget = cluster.usable_bytes * (1 if traced else _STATE_SHARE_UNTRACED)
+    traced = program.is_traced
+    budget = budget_bytes(strategy, cluster) * (1 if traced else _STATE_SHARE_UNTRACED)
     decisions: dict[str, Decision] = {}
 
     @cache
@@ -82,7 +84,7 @@ def resolve(
         costs = {option: _price(*attempt(candidate)) for option, candidate in options.items()}
         fitting = {option: seconds for option, (seconds, peak) in costs.items() if peak <= budget}
         fast = (option for option, seconds in fitting.items() if seconds <= min(fitting.values()) * (1 + TIE))
-        choice = next(fast, next(iter(options)))
+        choice = next(fast, min(costs, key=lambda option: costs[option][1]))
         weighed = "; ".join(
             f"{option}: {format_seconds(seconds)}, {format_bytes(peak)}{'' if peak <= budget else ' (does not fit)'}"
             for option, (seconds, peak) in sorted(costs.items())
@@ -109,7 +111,8 @@ def _attempt(
     strategy: Strategy, program: Program, cluster: Cluster, passes: Sequence[Pass]
 ) -> tuple[Resolution, Program]:
     assert strategy.dp and strategy.shard_size
-    shard = strategy.shard_size if strategy.zero else 1
+    is_sharded = strategy.zero or any(each.get("zero") for each in strategy.overrides.values())
+    shard = strategy.shard_size if is_sharded else 1
     draft = Resolution(strategy, cluster, Mesh(strategy.dp // shard, shard, strategy.tp), Settled(), {})
     outcomes = draft.run_passes(program, 0, Settled(), passes)
     final = outcomes[-1].program

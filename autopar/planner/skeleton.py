@@ -29,4 +29,4 @@ def skeleton(parameters: tuple[Parameter, ...]) -> Program:
                 aten.mul.Tensor, (weights[index], tangent), Facts(types[index], "backward", feeds=feeds)
             )
             builder.call(ops.gradient, (gradient, index), Facts(None, "backward", feeds=feeds))
-    return Program(builder.graph, parameters, expected_results=feeds)
+    return Program(builder.graph, parameters, expected_results=feeds, is_traced=False)

@@ -1,7 +1,8 @@
 """A compiled program as one node of the user's autograd graph."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +16,7 @@ from autopar.ir.program import Program
 from autopar.ir.specialise import specialise
 from autopar.runtime.emit import emit, emit_update, saved_values
 from autopar.runtime.gradients import Gradients
+from autopar.runtime.sharded_tensor import ShardedTensor
 from autopar.runtime.step import Step
 from autopar.torch_private import will_accumulate
 
@@ -33,14 +35,42 @@ class Session:
     """Per parameter, the number of the latest optimizer step that changed it."""
     latest: "Executable | None" = None
     """The executable of the latest training call, whose weight exchange follows an optimizer step."""
+    complete: "Executable | None" = None
+    """One whose weight exchange covers frozen parameters too."""
+    is_idle: bool = False
+    """Whether backward only serves the other ranks, and adds no gradient."""
+    _has_same_weights: bool = False
 
     def finish_step(self, changed: frozenset[int]) -> None:
         """Follow up on an optimizer step that changed these parameters on their owners."""
         self.optimizer_steps += 1
         self.changed_at.update(dict.fromkeys(changed, self.optimizer_steps))
-        self.gradients.weights.forget_norms()
+        weights = self.gradients.weights
+        weights.touch(changed)
+        for index in changed.intersection(weights.stale()):
+            if isinstance(weights.parameters[index], ShardedTensor):
+                weights.cast(index)
         assert self.latest
         self.latest.exchange_weights(changed)
+
+    def refresh_working_copies(self) -> None:
+        """Catch up with edits of master weights that no optimizer step made."""
+        weights = self.gradients.weights
+        if not self._has_same_weights and (stale := weights.stale()):
+            for index in stale:
+                weights.cast(index)
+            assert self.complete
+            self.complete.exchange_weights(frozenset(stale))
+
+    @contextmanager
+    def same_weights(self) -> Iterator[None]:
+        """Several calls between which nobody can edit a weight."""
+        self.refresh_working_copies()
+        self._has_same_weights = True
+        try:
+            yield
+        finally:
+            self._has_same_weights = False
 
 
 @dataclass(frozen=True)
@@ -77,6 +107,7 @@ class Executable:
 
     def __call__(self, tensors: Sequence[torch.Tensor]) -> Sequence[Any]:
         """The program's results for these inputs, buffers and constants."""
+        self.session.refresh_working_copies()
         self.session.graphs.clear()
         self.session.graphs["forward"] = self._forward
         if not self._differentiable:
@@ -101,7 +132,7 @@ class Executable:
         return step, [results[index] for index in range(len(results))], saved
 
     def _seed(self, tensors: Sequence[torch.Tensor]) -> int:
-        """The seed of this call's random ops. Tensor-parallel ranks share it, and show that they have the same batch."""
+        """The seed of this call's random ops. Tensor-parallel ranks share it, and compare their batches."""
         seed = int(torch.randint(2**62, (), device="cpu")) if self._draws else 0
         if self.world.mesh.tp == 1:
             return seed
@@ -157,6 +188,7 @@ class Executable:
         given = {
             index: each for index, each in enumerate(tangents) if each is not None and index in self._differentiable
         }
+        given = {} if self.session.is_idle else given
         backward = self._backward_for(frozenset(given))
         if optimizer_steps != self.session.optimizer_steps and any(
             self.session.changed_at.get(index, 0) > optimizer_steps for index in backward.weights
@@ -185,7 +217,9 @@ class Executable:
         update = self._updates[changed]
         if update.graph.find_nodes(op="call_function", target=Step.wait, sort=False):
             self.session.graphs["update"] = update
-            self.world.roll_call("in an optimizer step", "shard", (self._identity, sorted(changed)))
+            self.world.roll_call(
+                "exchanging weights after an optimizer step or an edit", "shard", (self._identity, sorted(changed))
+            )
             with torch.no_grad():
                 update.forward(Step(self.session.gradients, self.schedule, {}), {})
 

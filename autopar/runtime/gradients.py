@@ -95,9 +95,20 @@ class Gradients:
                 target = target.zero_()[owned.start : owned.stop]
             if not reused:
                 target.view(tensor.shape).copy_(tensor)
-            if not unreduced and mesh.replica > 1:
-                target.div_(mesh.replica)
+            if not unreduced and (replicas := mesh.size(bucket.replica_axis)) > 1:
+                target.div_(replicas)
             opened.empty.remove(slot.parameter)
+        return opened
+
+    def adopt(self, bucket: Bucket, index: int, value: torch.Tensor) -> OpenBucket:
+        """Open a bucket of one gradient in the storage of `value`, unless there is something to add it to."""
+        if self.weights.parameters[index].grad is not None or not value.is_contiguous():
+            opened = self.open(bucket)
+            opened.write(index, value)
+            return opened
+        ranks = self.world.mesh.size("dp")
+        opened = OpenBucket(bucket, (value.div_(ranks) if ranks > 1 else value).view(-1), 1 / ranks)
+        opened.empty.clear()
         return opened
 
     def keep(self, bucket: Bucket, share: torch.Tensor, present: Collection[int]) -> None:
@@ -120,7 +131,7 @@ class Gradients:
         gradient = parameter.grad
         if isinstance(gradient, ShardedTensor) and gradient.shard.family is self:
             gradient.shard.local, gradient.shard.unreduced = local, unreduced
-            gradient.shard.norms.clear()
+            gradient.shard.touch()
         elif ownership.axes or unreduced:
             parameter.grad = ShardedTensor(Shard(local, ownership, self, unreduced))
         if not ownership.axes and not unreduced:
@@ -141,11 +152,11 @@ class Gradients:
             for bucket in list(self._deferred):
                 opened = self.open(bucket)
                 share = opened.sealed()
-                if world.mesh.shard > 1:
+                if bucket.is_sharded:
                     pairwise = pairs_up(reduction_of(bucket), world.mesh, world.backend)
                     share = self.start_reduce(bucket, opened, pairwise).wait(world)
-                if world.mesh.replica > 1:
-                    transport.all_reduce(world, "replica", share).wait(world)
+                if world.mesh.size(bucket.replica_axis) > 1:
+                    transport.all_reduce(world, bucket.replica_axis, share).wait(world)
                 self.keep(bucket, share, present)
         if present != own and not before_step:
             raise AutoparError("Only some ranks have certain gradients so far. Run the last backward outside no_sync.")
@@ -171,7 +182,10 @@ def _from_outside(
 
 def _common_buffer(bucket: Bucket, gradients: dict[Slot, torch.Tensor]) -> torch.Tensor | None:
     """The buffer of an earlier backward, if all the bucket's gradients still lie in it."""
-    flat = next(iter(gradients.values()))._base if len(gradients) == len(bucket.slots) else None
+    if len(gradients) < len(bucket.slots):
+        return None
+    first = next(iter(gradients.values()))
+    flat = first.view(-1) if first.numel() == bucket.numel and first.is_contiguous() else first._base
     if flat is None or flat.shape != (bucket.numel,):
         return None
     start, itemsize = flat.data_ptr(), bucket.dtype.itemsize

@@ -219,7 +219,7 @@ def _swap_back(optimizer: Optimizer, tracked: _Tracked) -> list[_Swap]:
                 optimizer.state[parameter] = optimizer.state.pop(swap.piece)
         parameter.grad = swap.gradient
         if isinstance(swap.gradient, ShardedTensor):
-            swap.gradient.shard.norms.clear()
+            swap.gradient.shard.touch()
     return swaps
 
 

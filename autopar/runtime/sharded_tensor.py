@@ -43,6 +43,12 @@ class Shard:
     unreduced: bool = False
     """Whether `local` is this rank's whole contribution to a gradient whose reduction `no_sync` put off."""
     norms: dict[float, torch.Tensor] = field(default_factory=dict)
+    is_edited: bool = True
+    """Whether `local` has changed since a working copy was last cast from it."""
+
+    def touch(self) -> None:
+        self.norms.clear()
+        self.is_edited = True
 
     def settled(self) -> torch.Tensor:
         if self.unreduced and self.family:
@@ -251,7 +257,7 @@ def _locally(func: Any, args: Any, kwargs: Any, placement: Placement, written: l
     out = func(*args, **kwargs)
     if not written:
         return pytree.tree_map_only(torch.Tensor, lambda local: ShardedTensor(Shard(local, placement)), out)
-    written[0].shard.norms.clear()
+    written[0].shard.touch()
     return written[0]
 
 
@@ -270,7 +276,7 @@ def _gathered(func: Any, args: Any, kwargs: Any, written: list[Any]) -> Any:
     out = func(*args, **kwargs)
     for shard, _ in (_source(each) for each in written if isinstance(each, _Gathering)):
         shard.local.copy_(shard.placement.take(wholes[shard]))
-        shard.norms.clear()
+        shard.touch()
     return written[0] if written and isinstance(out, torch.Tensor) else out
 
 
@@ -303,7 +309,7 @@ def _unscale(gradients: list[Any], found_inf: torch.Tensor, inverse_scale: torch
     parts = [each.shard.settled() if isinstance(each, ShardedTensor) else each for each in gradients]
     aten._amp_foreach_non_finite_check_and_unscale_(parts, found_inf, inverse_scale)
     for shard in shards:
-        shard.norms.clear()
+        shard.touch()
     for world in dict.fromkeys(shard.placement.world for shard in shards):
         world.roll_call("checking gradients for overflow")
         world.all_reduce(found_inf, None, dist.ReduceOp.MAX)

@@ -70,7 +70,7 @@ class Step:
         return SplitResult(shape, part, [gather])
 
     def parameter(self, index: int) -> torch.Tensor:
-        return self.weights.local(index)
+        return self.weights.read(index)
 
     def write_back(self, tensor: torch.Tensor, value: torch.Tensor) -> None:
         tensor.copy_(value)
@@ -98,6 +98,9 @@ class Step:
     def open_bucket(self, index: int) -> OpenBucket:
         return self.gradients.open(self.schedule.gradients[index])
 
+    def adopt_gradient(self, value: torch.Tensor, index: int, parameter: int) -> OpenBucket:
+        return self.gradients.adopt(self.schedule.gradients[index], parameter, value)
+
     def write_gradient(self, opened: OpenBucket, value: torch.Tensor, parameter: int) -> None:
         opened.write(parameter, value)
 
@@ -112,7 +115,7 @@ class Step:
 
     def start_replica_sum(self, share: OpenBucket | torch.Tensor, index: int, pairwise: bool) -> Transfer:
         with self.world.guard("reducing gradients"):
-            return transport.all_reduce(self.world, "replica", _flat(share))
+            return transport.all_reduce(self.world, self.schedule.gradients[index].replica_axis, _flat(share))
 
     def wait(self, transfer: Transfer) -> torch.Tensor:
         return transfer.wait(self.world)

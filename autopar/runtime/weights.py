@@ -1,6 +1,7 @@
 """The model's parameters on this rank, in flat segments."""
 
 import weakref
+from collections.abc import Iterable
 from dataclasses import replace
 
 import torch
@@ -18,7 +19,7 @@ RETIRED: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDicti
 
 class Weights:
     def __init__(self, model: nn.Module, described: tuple[Parameter, ...], program: Program, world: World) -> None:
-        """Take over the model's parameters, with rank 0's values, one tensor at a time. `program` says where they go."""
+        """Take over the model's parameters one at a time, with rank 0's values, and put them where `program` says."""
         assert program.partition
         partition = program.partition
         self.partition, self.world, self.described, self.splits = partition, world, described, program.splits
@@ -26,6 +27,8 @@ class Weights:
         self.ownership = [self._ownership(index) for index in range(len(described))]
         """Per parameter, the part whose gradient and optimizer state are here."""
         self._flats: dict[int, torch.Tensor] = {}
+        self._working: dict[int, torch.Tensor] = {}
+        """Per segment, like `_flats`, the low-precision copies."""
         homes: dict[int, list[tuple[nn.Module, str]]] = {}
         for module in model.modules():
             for name, parameter in module._parameters.items():
@@ -35,6 +38,9 @@ class Weights:
                 self._flats[id(segment)] = torch.zeros(
                     len(self._span(segment)), dtype=segment.bucket.dtype, device=world.device
                 )
+            if segment.working_dtype:
+                numel = len(self._span(segment)) if segment.stage == 3 else segment.bucket.numel
+                self._working[id(segment)] = torch.zeros(numel, dtype=segment.working_dtype, device=world.device)
             for slot in segment.bucket.slots:
                 original = self.parameters[slot.parameter]
                 self.parameters[slot.parameter] = placed = self._place(original, segment, slot)
@@ -63,11 +69,11 @@ class Weights:
         return replace(placement, owned=owned, key=(placement.key, world.mesh, cuts))
 
     def _span(self, segment: Segment) -> range:
-        """The elements of a segment that are stored here."""
+        """The elements of a segment whose masters are stored here."""
         bucket = segment.bucket
         return (
             bucket.share(self.world.index("shard"), self.world.mesh.shard)
-            if segment.stage == 3
+            if segment.shards_masters
             else range(bucket.numel)
         )
 
@@ -78,7 +84,7 @@ class Weights:
         return self._flats[id(segment)][max(slot.start - span.start, 0) : max(slot.stop - span.start, 0)]
 
     def _place(self, original: nn.Parameter, segment: Segment, slot: Slot) -> nn.Parameter:
-        placement = self.ownership[slot.parameter] if segment.stage == 3 else self._slice(slot.parameter)
+        placement = self.ownership[slot.parameter] if segment.shards_masters else self._slice(slot.parameter)
         whole = original.detach().to(self.world.device).contiguous()
         self.world.broadcast(whole)
         original.grad = None
@@ -99,10 +105,34 @@ class Weights:
         parameter = self.parameters[index]
         return parameter.shard.local if isinstance(parameter, ShardedTensor) else parameter
 
+    def read(self, index: int) -> torch.Tensor:
+        """The tensor that graphs read for a parameter that is not gathered."""
+        segment, slot = self.partition.places[index]
+        if segment.working_dtype is None:
+            return self.local(index)
+        return self._working[id(segment)][slot.start : slot.stop].view(self.ownership[index].slice_shape)
+
+    def stale(self) -> list[int]:
+        """The parameters whose working copy may be out of date. An edit of a plain one leaves no trace, so it may."""
+        working = (
+            slot.parameter for each in self.partition.segments if each.working_dtype for slot in each.bucket.slots
+        )
+        return [i for i in working if not isinstance(each := self.parameters[i], ShardedTensor) or each.shard.is_edited]
+
+    def cast(self, index: int) -> None:
+        """Bring this rank's part of a working copy up to date."""
+        (segment, slot), master, parameter = self.partition.places[index], self.local(index), self.parameters[index]
+        span = self._span(segment)
+        start = max(slot.start, span.start) - (span.start if segment.stage == 3 else 0)
+        # Through `.data`, so that a second forward does not look like an edit to the first one's backward.
+        self._working[id(segment)].data[start : start + master.numel()].view(master.shape).copy_(master.detach())
+        if isinstance(parameter, ShardedTensor):
+            parameter.shard.is_edited = False
+
     def owned(self, index: int) -> torch.Tensor:
         """The part of a parameter that this rank's optimizer updates, sharing its storage."""
         parameter = self.parameters[index]
-        if self.partition.places[index][0].stage == 3:
+        if self.partition.places[index][0].shards_masters:
             return self.local(index)
         if not parameter.is_contiguous():
             parameter.data = parameter.data.contiguous()
@@ -112,6 +142,8 @@ class Weights:
         """Whether `p.data = ...` has moved a parameter. The old storage may be a backup, so it is left alone."""
         for index in bucket.parameters:
             segment, slot = self.partition.places[index]
+            if segment.working_dtype:
+                return False
             offset = max(slot.start - self._span(segment).start, 0) * bucket.dtype.itemsize
             local = self.local(index)
             if local.numel() and (
@@ -123,7 +155,7 @@ class Weights:
     def stored(self, bucket: Bucket) -> torch.Tensor:
         """What this rank stores of a bucket, flat: a slice of its segment, or a copy if a parameter has moved."""
         segment, first = self.partition.places[bucket.slots[0].parameter]
-        flat = self._flats[id(segment)]
+        flat = (self._working if segment.working_dtype else self._flats)[id(segment)]
         if bucket.owner is not None:
             flat = flat[first.start : first.start + bucket.numel]
         if self._displaced(bucket):
@@ -139,7 +171,7 @@ class Weights:
             local = self.local(slot.parameter)
             local.data.copy_(flat[slot.start : slot.stop].view(local.shape))
 
-    def forget_norms(self) -> None:
-        for parameter in self.parameters:
-            if isinstance(parameter, ShardedTensor):
-                parameter.shard.norms.clear()
+    def touch(self, changed: Iterable[int]) -> None:
+        for index in changed:
+            if isinstance(parameter := self.parameters[index], ShardedTensor):
+                parameter.shard.touch()

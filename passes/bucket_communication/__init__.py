@@ -20,25 +20,31 @@ from autopar.passes.context import Context
 
 
 def bucket_communication(program: Program, context: Context) -> Program:
-    timing = Timing(program)
-    schedule = context.settled.schedule or _choose(program, timing, context)
+    context.decisions += context.early
+    return bucketed(program, context.settled.schedule or program.schedule or choose_schedule(program, program, context))
+
+
+def bucketed(program: Program, schedule: Schedule) -> Program:
     weights, gradients = (tuple(map(program.refit, each)) for each in (schedule.weights, schedule.gradients))
     schedule = replace(schedule, weights=weights, gradients=gradients)
-    return replace(program, graph=rewrite(program, schedule, timing), schedule=schedule)
+    return replace(program, graph=rewrite(program, schedule, Timing(program)), schedule=schedule)
 
 
-def _choose(program: Program, timing: Timing, context: Context) -> Schedule:
+def choose_schedule(program: Program, ordered_by: Program, context: Context) -> Schedule:
+    """The size is priced on `program`, so that what is recomputed never changes how gradients are summed."""
+    timing = Timing(program)
+    order = timing if ordered_by is program else Timing(ordered_by)
     assert program.partition
     if program.partition.bucket_bytes is not None:
         size = program.partition.bucket_bytes
     elif program.mesh.size("dp") == 1:
         # Nothing travels, and a buffer per tensor is allocated no earlier than eager would.
-        return schedule_for(program, timing, 0)
+        return schedule_for(program, order, 0)
     else:
         sizes = candidate_sizes(program, context.strategy)
         seconds = {each: timing.step_seconds(schedule_for(program, timing, each), context.costs) for each in sizes}
         size = context.choose("bucket size", seconds, {each: format_bytes(each) for each in sizes})
-    schedule = schedule_for(program, timing, size)
+    schedule = schedule_for(program, order, size)
     regathers = sum(kind == "gather" for kind, _ in schedule.backward)
     gathers = f", {len(schedule.forward)} gathers in forward and {regathers} in backward" if schedule.forward else ""
     context.record("buckets", f"{len(schedule.gradients)} of gradients{gathers}")

@@ -5,7 +5,7 @@ A position is an index into the trace's nodes: an action at position p happens j
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, groupby
 from typing import Literal, TypeAlias
 
@@ -94,14 +94,13 @@ class Timing:
         in_flight: list[int] = []
 
         def finish(bucket: int, position: int) -> None:
-            if mesh.shard > 1:
+            if schedule.gradients[bucket].is_sharded:
                 actions.append(Action(position, "reduced", bucket))
-            if mesh.replica > 1:
+            if mesh.size(schedule.gradients[bucket].replica_axis) > 1:
                 actions.append(Action(position, "sum_replicas", bucket))
-                last.append(Action(span.stop, "summed", bucket))
-            (last if mesh.replica > 1 else actions).append(
-                Action(span.stop if mesh.replica > 1 else position, "keep", bucket)
-            )
+                last.extend((Action(span.stop, "summed", bucket), Action(span.stop, "keep", bucket)))
+            else:
+                actions.append(Action(position, "keep", bucket))
 
         position = span.start
         for kind, index in schedule.backward:
@@ -114,7 +113,7 @@ class Timing:
                 continue
             bucket = schedule.gradients[index]
             position = max(position, self.ready(bucket) or span.start)
-            if mesh.shard == 1:
+            if not bucket.is_sharded:
                 finish(index, position)
                 continue
             actions.append(Action(position, "reduce", index))
@@ -206,6 +205,8 @@ def _fill_gaps(positions: list[int | None]) -> list[int]:
 
 def _buckets(program: Program, segment: Segment, limit_bytes: int, trainable_only: bool) -> Iterator[Bucket]:
     whole = segment.bucket
+    if segment.working_dtype and not trainable_only:
+        whole = replace(whole, dtype=segment.working_dtype)
 
     def travels(index: int) -> bool:
         return program.parameters[index].trainable or not trainable_only

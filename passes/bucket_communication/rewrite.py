@@ -1,5 +1,6 @@
 """Write a schedule's gathers and reductions into a graph."""
 
+import operator
 from collections import defaultdict
 from dataclasses import replace
 from typing import Any
@@ -23,6 +24,13 @@ def rewrite(program: Program, schedule: Schedule, timing: Timing) -> fx.Graph:
         writer.copy_phase("backward", timing.backward(schedule))
         writer.exchange_weights(exchanged_buckets(program, schedule))
     return writer.builder.finish()
+
+
+def _is_fresh(node: fx.Node) -> bool:
+    """Whether backward allocates the value for its one reader, which may then overwrite it."""
+    maker = ops.operand(node) if node.target is operator.getitem else node
+    is_aten = getattr(maker.target, "namespace", None) == "aten"
+    return is_aten and not ops.is_view(maker) and facts(node).phase == "backward" and len(node.users) == 1
 
 
 class _Writer:
@@ -109,8 +117,16 @@ class _Writer:
 
     def _write_gradient(self, sink: fx.Node) -> None:
         parameter = ops.literal(sink)
-        flat = self._opened(self.gradient_bucket[parameter])
+        index = self.gradient_bucket[parameter]
         source, flip = ops.operand(sink), False
+        bucket = self.schedule.gradients[index]
+        if _is_fresh(source) and source.target is not aten.mm.default and facts(source).value.numel == bucket.numel:
+            whole = TensorType((bucket.numel,), bucket.dtype)
+            self.gradients[index] = self._call(
+                ops.adopt_gradient, self._lookup(source), index, parameter, value=whole, dp="partial"
+            )
+            return
+        flat = self._opened(index)
         while source.target is aten.t.default and len(source.users) == 1:
             source, flip = ops.operand(source), not flip
         if source.target is aten.mm.default and len(source.users) == 1:

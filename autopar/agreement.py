@@ -1,0 +1,96 @@
+"""Run the passes for a trace so that all ranks end up with collectives that match, within the memory budget."""
+
+import zlib
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+
+from autopar.cost_models.prediction import Profile
+from autopar.ir.listing import listing
+from autopar.ir.program import Program
+from autopar.passes.context import Decision, Settled, budget_bytes
+from autopar.passes.order import Outcome
+from autopar.passes.user_pass.definition import Pass
+from autopar.planner.budget import refusal
+from autopar.planner.resolve import Resolution
+from autopar.runtime.world import World
+
+_SCHEDULING_PASS = "bucket_communication"
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """One trace after the passes."""
+
+    outcomes: list[Outcome]
+    profile: Profile
+    """Of the first tensor-parallel rank, which has the largest parts, so that its whole group judges alike."""
+    fingerprint: int
+
+    @property
+    def program(self) -> Program:
+        return self.outcomes[-1].program
+
+
+class Agreement:
+    def __init__(self, resolution: Resolution, world: World, passes: Sequence[Pass]) -> None:
+        self.resolution, self.world, self._passes = resolution, world, passes
+        self.budget_bytes = budget_bytes(resolution.strategy, resolution.cluster)
+        self._schedules: dict[Hashable, tuple[Settled, tuple[Decision, ...]]] = {}
+
+    def fit(
+        self, traced: Callable[[], Program], grad_enabled: bool, trainable: tuple[bool, ...], accumulating: bool
+    ) -> Fitted:
+        """The first trace of its kind fixes the collectives for all ranks. Later ones talk to nobody."""
+        kind, partition = (grad_enabled, trainable), self.resolution.settled.partition
+        assert partition
+        communicates = (grad_enabled and any(trainable)) or any(each.stage == 3 for each in partition.segments)
+        if communicates and kind not in self._schedules:
+            fitted, needed_bytes = self._agree(traced, kind, accumulating)
+        else:
+            fitted = self._run(traced(), kind, accumulating)
+            needed_bytes = fitted.profile.peak_bytes
+        if needed_bytes > self.budget_bytes and self.is_limited(fitted.program):
+            raise refusal(self.resolution.strategy, fitted.program, self.budget_bytes, needed_bytes, accumulating)
+        return fitted
+
+    def is_limited(self, program: Program) -> bool:
+        """Predictions count optimizer state, which someone who only evaluates may not have."""
+        return program.trains or self.resolution.strategy.memory_budget is not None
+
+    def _agree(self, traced: Callable[[], Program], kind: Hashable, accumulating: bool) -> tuple[Fitted, int]:
+        mine: list[Fitted] = []
+
+        def propose() -> tuple[Settled, tuple[Decision, ...]]:
+            mine.append(self._run(traced(), kind, accumulating))
+            decisions = next(each.decisions for each in mine[0].outcomes if each.name == _SCHEDULING_PASS)
+            return replace(self.resolution.settled, schedule=mine[0].program.schedule), decisions
+
+        def adopt() -> int:
+            if agreed[0] != proposals[self.world.rank][0]:
+                mine.append(self._run(traced(), kind, accumulating))
+            return mine[-1].profile.peak_bytes
+
+        proposals = self.world.together("compiling its first call of this kind", propose, kind)
+        # A trace without a backward has no gradient buckets to offer, nor a schedule for one that has.
+        training = [each for each in proposals if each[0].schedule and each[0].schedule.gradients]
+        agreed = self._schedules[kind] = (training or proposals)[0]
+        needed_bytes = max(self.world.together("adopting the agreed collectives", adopt))
+        if needed_bytes > self.budget_bytes or (not training and isinstance(kind, tuple) and kind[0]):
+            del self._schedules[kind]
+        return mine[-1], needed_bytes
+
+    def _run(self, program: Program, kind: Hashable, accumulating: bool) -> Fitted:
+        resolution, world = self.resolution, self.world
+        settled, decisions = self._schedules.get(kind, (resolution.settled, None))
+        first = world.rank - resolution.mesh.index("tp", world.rank)
+        outcomes = resolution.run_passes(program, first, settled, self._passes, accumulating)
+        leading = outcomes[-1].program
+        if first != world.rank:
+            settled = replace(settled, schedule=leading.schedule, recomputed=leading.recomputed)
+            outcomes = resolution.run_passes(program, world.rank, settled, self._passes, accumulating)
+        if decisions is not None:
+            outcomes = [
+                replace(each, decisions=decisions) if each.name == _SCHEDULING_PASS else each for each in outcomes
+            ]
+        fingerprint = zlib.crc32(listing(program).encode()) if resolution.mesh.tp > 1 else 0
+        return Fitted(outcomes, resolution.costs(leading, accumulating).profile(leading), fingerprint)

@@ -1,0 +1,59 @@
+"""Find a model's repeated blocks in its graph."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+from torch import fx
+
+from autopar.ir import ops
+from autopar.ir.facts import facts
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Consecutive nodes of forward: one block, or what lies between two."""
+
+    nodes: tuple[fx.Node, ...]
+    is_block: bool
+
+
+def find_blocks(nodes: Sequence[fx.Node], is_heavy: Callable[[fx.Node], bool]) -> list[Stretch]:
+    """The outermost sibling modules that run the same heavy ops, or are numbered alongside such.
+
+    A model without any, such as a flat chain of layers, is cut into about the square root of its heavy ops.
+    """
+    found = _among(nodes, 0, is_heavy)
+    heavy = [position for position, node in enumerate(nodes) if is_heavy(node)]
+    if any(each.is_block for each in found) or not heavy:
+        merged = []
+        for is_block, group in groupby(found, lambda each: each.is_block):
+            run = list(group)
+            merged += run if is_block else [Stretch(tuple(node for each in run for node in each.nodes), False)]
+        return merged
+    per_block = max(2, round(math.sqrt(len(heavy))))
+    cuts = [0, *heavy[per_block::per_block]]
+    return [Stretch(tuple(nodes[start:stop]), True) for start, stop in zip(cuts, [*cuts[1:], len(nodes)], strict=True)]
+
+
+def _among(nodes: Sequence[fx.Node], depth: int, is_heavy: Callable[[fx.Node], bool]) -> list[Stretch]:
+    def child(node: fx.Node) -> str:
+        return "".join(facts(node).module.split(".")[depth : depth + 1])
+
+    runs = [(name, tuple(run)) for name, run in groupby(nodes, child)]
+    kinds = [tuple(ops.name_of(node) for node in run if is_heavy(node)) for _, run in runs]
+    counts = Counter(kind for (name, _), kind in zip(runs, kinds, strict=True) if name and len(kind) > 1)
+    is_list = any(name.isdigit() and counts[kind] > 1 for (name, _), kind in zip(runs, kinds, strict=True))
+    found = []
+    for (name, run), kind in zip(runs, kinds, strict=True):
+        if not name or len(kind) < 2:
+            found.append(Stretch(run, False))
+            continue
+        inner = _among(run, depth + 1, is_heavy)
+        repeats = counts[kind] > 1 or (name.isdigit() and is_list)
+        # Two towers of the same depth are not blocks if they hold numbered ones themselves.
+        is_tower = not name.isdigit() and any(each.is_block for each in inner)
+        found += [Stretch(run, True)] if repeats and not is_tower else inner
+    return found
