@@ -40,6 +40,9 @@ def verify(
     shard_size: Annotated[int | None, typer.Option(help="Shard inside groups of this many ranks.")] = None,
     partition: Annotated[str | None, typer.Option(help="construction, use, greedy or even.")] = None,
     bucket_mb: Annotated[float | None, typer.Option(help="MiB per collective.")] = None,
+    recompute: Annotated[str | None, typer.Option(help="none, selective or full.")] = None,
+    memory_budget: Annotated[str | None, typer.Option(help="Per rank, such as 40GiB.")] = None,
+    precision: Annotated[str | None, typer.Option(help="bf16 or fp16.")] = None,
     batch_size: Annotated[int, typer.Option(min=1, help="Of the inputs, where they have to be made up.")] = 2,
     length: Annotated[int, typer.Option(min=1, help="Their sequence length.")] = 8,
 ) -> None:
@@ -56,6 +59,9 @@ def verify(
             shard_size=shard_size,
             partition=partition,
             bucket_mb=bucket_mb,
+            recompute=recompute,
+            memory_budget=memory_budget,
+            precision=precision,
         )
         if world_size is None:
             world_size = dp * tp if dp else max(2, (shard_size or 1) * tp)

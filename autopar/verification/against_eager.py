@@ -31,11 +31,17 @@ class _Output:
 
 
 def check_capture(
-    name: str, model: nn.Module, example_inputs: Any, traced: Trace, captured: Observed, dp_rank: int
+    name: str,
+    model: nn.Module,
+    example_inputs: Any,
+    traced: Trace,
+    captured: Observed,
+    dp_rank: int,
+    autocast: torch.autocast,
 ) -> Check:
     """This runs `model`, and so changes its gradients and buffers."""
     program, allowed = traced.program, tolerance(traced.program)
-    eager, outputs = _run_eager(model, example_inputs, traced, captured, dp_rank)
+    eager, outputs = _run_eager(model, example_inputs, traced, captured, dp_rank, autocast)
     errors = outlet_errors(captured.outlets, eager.outlets)
     matches = _match_outputs(program, captured, outputs)
     wrong = {outlet: found for outlet, found in errors.items() if found > allowed}
@@ -62,7 +68,7 @@ def check_capture(
 
 
 def _run_eager(
-    model: nn.Module, example_inputs: Any, traced: Trace, captured: Observed, dp_rank: int
+    model: nn.Module, example_inputs: Any, traced: Trace, captured: Observed, dp_rank: int, autocast: torch.autocast
 ) -> tuple[Observed, list[_Output]]:
     args, kwargs = split_example(example_inputs)
     parameters, state = list(model.parameters()), PythonState(model)
@@ -77,7 +83,7 @@ def _run_eager(
 
     hooks = [module.register_forward_hook(partial(keep, path)) for path, module in model.named_modules()]
     pinning = Pinned if any(map(ops.is_random, traced.program.nodes)) else nullcontext
-    with pinning():
+    with pinning(), autocast:
         returned = model(*args, **kwargs)
     for hook in hooks:
         hook.remove()

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import nn
 
@@ -14,7 +15,7 @@ from autopar.errors import AutoparError
 from autopar.ir import ops
 from autopar.passes.order import Outcome
 from autopar.passes.user_pass.definition import Pass
-from autopar.strategy import Strategy
+from autopar.strategy import Strategy, compute_dtype
 from autopar.verification.against_capture import Baseline
 from autopar.verification.against_eager import check_capture
 from autopar.verification.observed import Observed
@@ -45,7 +46,12 @@ def check_rank(model: nn.Module, strategy: Strategy, example_inputs: Any, passes
 
     first, *later = compiled.outcomes
     captured = run(first, frozenset(node.name for node in first.program.nodes))
-    checks = [_agree(check_capture(first.name, model, example_inputs, compiled.trace, captured, world.index("dp")))]
+    low = compute_dtype(strategy)
+    autocast = torch.autocast("cpu", low, enabled=low is not None, cache_enabled=False)
+    against_eager = check_capture(
+        first.name, model, example_inputs, compiled.trace, captured, world.index("dp"), autocast
+    )
+    checks = [_agree(against_eager)]
     baseline = Baseline(first.program, captured, world)
     for previous, outcome in zip(compiled.outcomes, later, strict=False):
         if any(each.difference for each in checks):
@@ -55,6 +61,7 @@ def check_rank(model: nn.Module, strategy: Strategy, example_inputs: Any, passes
         else:
             checks.append(_agree(baseline.check(outcome.name, outcome.program, run(outcome, baseline.names))))
     notes = [_PINNED] if any(map(ops.is_random, compiled.outcomes[-1].program.nodes)) else []
+    notes += [f"The original model ran under autocast to {low}."] if low else []
     notes += [] if first.program.trains else ["No output requires grad, so there is no backward to compare."]
     headline = f"{type(model).__name__} on {world.size} CPU rank(s), {engine.resolution.strategy}"
     return Report(headline, tuple(checks), tuple(notes))

@@ -81,7 +81,7 @@ def _run_without_buckets(
         split = program.splits.get(index)
         return split.split.take(weight, world.index("tp"), world.mesh.tp) if split else weight
 
-    unsharded: Any = SimpleNamespace(world=world, weights=SimpleNamespace(local=local))
+    unsharded: Any = SimpleNamespace(world=world, weights=SimpleNamespace(read=local))
     sizes = {each.symbol.name: each.hint for each in program.symbols}
     step = Step(unsharded, None, sizes)  # type: ignore[arg-type]
     with torch.no_grad():

@@ -113,3 +113,16 @@ def differentiable_features(size, length):
 def test_buffers_stored_losses_noise_and_input_gradients_agree(ranks):
     report = ranks.run(2, check, Workload(KeepsState, differentiable_features), Strategy(zero=2, partition="even"))[0]
     assert report.ok, report
+
+
+def check_in_bf16():
+    batch = {"x": ZOO["mlp"].batch()["x"].float()}
+    return check_rank(
+        ZOO["mlp"].model(dropout=0.1).float(), Strategy(zero=3, precision="bf16", recompute="full"), batch
+    )
+
+
+def test_mixed_precision_and_recompute_agree_with_autocast(ranks):
+    report = ranks.run(2, check_in_bf16)[0]
+    assert report.ok, report
+    assert "under autocast" in str(report)
