@@ -69,7 +69,8 @@ def split_nll_loss(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """This rank's share of the loss, and the whole total weight."""
     classes = _local_classes(span, target, weight, ignore)
-    loss, _ = aten.nll_loss_forward(scores, *classes, _SUM if reduction else 0, _ELSEWHERE)
+    forward = aten.nll_loss2d_forward if scores.dim() > 2 else aten.nll_loss_forward
+    loss, _ = forward(scores, *classes, _SUM if reduction else 0, _ELSEWHERE)
     counted = target != ignore
     total = (counted if weight is None else weight[target * counted] * counted).sum().to(scores.dtype)
     return loss / total if reduction == _MEAN else loss, total
@@ -86,4 +87,5 @@ def split_nll_loss_backward(
     total: torch.Tensor,
 ) -> torch.Tensor:
     classes = _local_classes(span, target, weight, ignore)
-    return aten.nll_loss_backward(gradient, scores, *classes, reduction, _ELSEWHERE, total)
+    backward = aten.nll_loss2d_backward if scores.dim() > 2 else aten.nll_loss_backward
+    return backward(gradient, scores.contiguous(), *classes, reduction, _ELSEWHERE, total)

@@ -88,8 +88,19 @@ class Classes:
                     found.attention = found.attention or node
             return way is not None
 
-        while pending:
+        # Only a piece that is fused itself, as K and V beside Q, shows into how many parts the whole falls. So the way
+        # up through a cut waits until all of its pieces are known, and starts from such a piece.
+        released: set[fx.Node] = set()
+        waiting: list[tuple[fx.Node, Split]] = []
+        while pending or waiting:
+            if not pending:
+                pending.extend(sorted(waiting, key=lambda each: each[1].outer != 1))
+                released.update(node for node, _ in waiting)
+                waiting.clear()
             node, split = pending.pop()
+            if node.target is operator.getitem and ops.name_of(ops.operand(node)) in CUTS and node not in released:
+                waiting.append((node, split))
+                continue
             if node in found.members and found.members[node] != split:
                 found.obstacles.append(node)
             if node in found.members or node not in self._learned:
@@ -120,7 +131,8 @@ def _is_minor_piece(node: fx.Node, way: Way, index: int) -> bool:
     whole = way.inputs.get(ops.operand(node)) if ops.name_of(node) in CUTS else None
     if not isinstance(whole, Split) or whole.dim != ops.argument(node, "dim") % len(shape(node.args[0])):
         return False
-    return bool(whole.parts) and whole.parts[index] < max(whole.parts)
+    sizes = [each.shape[whole.dim] for each in output_types(node)]
+    return bool(whole.parts) and sizes[index] < max(sizes)
 
 
 def gathered_pieces(program: Program, splits: Mapping[int, WeightSplit]) -> frozenset[fx.Node]:

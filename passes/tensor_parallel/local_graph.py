@@ -132,30 +132,41 @@ class LocalGraph:
         is_log_softmax = ops.name_of(node).startswith("_log_softmax")
         if is_log_softmax and isinstance(split, Split) and split.dim == ops.argument(node, "dim") % len(shape(node)):
             return self._log_softmax(node, args, split.dim, known)
+        own = way.inputs.get(node.all_input_nodes[0])
+        if ops.name_of(node) == "logsumexp" and isinstance(own, Split) and split == "replicated":
+            every = self._logsumexp_by_rank(node, args[0], own.dim)
+            return self.builder.call(aten.logsumexp.default, (every, *args[1:]), known, kwargs, node.name)
         target, args = local_call(node, way, tuple(args), known.value, self.place)
         return self.builder.call(target, args, known, kwargs, node.name)  # type: ignore[arg-type]
+
+    def _logsumexp_by_rank(self, node: fx.Node, scores: fx.Node, dim: int) -> fx.Node:
+        """Each rank's logsumexp over its part of `dim`, side by side."""
+        sizes, ranks = shape(scores), self.place[1]
+        by_rank = Split(dim, 1, ranks)
+        whole = TensorType((*sizes[:dim], ranks, *sizes[dim + 1 :]), facts(node).value.dtype)
+        known = self.known(node, by_rank, self.local_type(whole, by_rank))
+        own = self.builder.call(aten.logsumexp.default, (scores, [dim], True), known, name=f"{node.name}_own")
+        known = self.known(node, "replicated", whole)
+        return self.communicate(ops.start_all_gather, own, known, whole.shape, tuple(by_rank))
 
     def _log_softmax(self, node: fx.Node, args: Any, dim: int, known: Facts) -> fx.Node:
         """Over a split vocabulary, with one number per token and rank sent instead of the logits."""
         sizes = known.value.shape
 
-        def per_token(count: int, layout: Placement) -> Facts:
-            return self.known(node, layout, TensorType((*sizes[:dim], count, *sizes[dim + 1 :]), known.value.dtype))
+        def per_token(layout: Placement) -> Facts:
+            return self.known(node, layout, TensorType((*sizes[:dim], 1, *sizes[dim + 1 :]), known.value.dtype))
 
         def call(target: Any, args: tuple[Any, ...], known: Facts, **kwargs: Any) -> fx.Node:
             return self.builder.call(target, args, known, kwargs, f"{node.name}_{target.__name__.partition('.')[0]}")
 
         if ops.name_of(node) == "_log_softmax":
-            by_rank = Split(dim, 1, self.place[1])
             scores = call(aten._to_copy.default, (args[0],), known, dtype=known.value.dtype) if args[2] else args[0]
-            own = call(aten.logsumexp.default, (scores, [dim], True), per_token(1, by_rank))
-            whole = per_token(self.place[1], "replicated")
-            every = self.communicate(ops.start_all_gather, own, whole, whole.value.shape, tuple(by_rank))
-            total = call(aten.logsumexp.default, (every, [dim], True), per_token(1, "replicated"))
+            every = self._logsumexp_by_rank(node, scores, dim)
+            total = call(aten.logsumexp.default, (every, [dim], True), per_token("replicated"))
             return self.builder.call(aten.sub.Tensor, (scores, total), known, name=node.name)
         wide = replace(known, value=facts(args[0]).value)
-        own = call(aten.sum.dim_IntList, (args[0], [dim], True), per_token(1, "partial"))
-        total = self.communicate(ops.start_all_reduce, own, per_token(1, "replicated"))
+        own = call(aten.sum.dim_IntList, (args[0], [dim], True), per_token("partial"))
+        total = self.communicate(ops.start_all_reduce, own, per_token("replicated"))
         terms = (args[0], call(aten.exp.default, (args[1],), wide), total)
         if wide.value == known.value:
             return self.builder.call(aten.addcmul.default, terms, known, {"value": -1}, node.name)

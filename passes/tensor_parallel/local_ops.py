@@ -11,7 +11,7 @@ from autopar.ir import kernels, ops
 from autopar.ir.facts import facts
 from autopar.ir.split import Split, quotient
 from autopar.passes.tensor_parallel.rules import CUTS, RESHAPES, Way, slice_bounds
-from autopar.passes.tensor_parallel.signatures import shape
+from autopar.passes.tensor_parallel.signatures import NLL_LOSS_BACKWARDS, NLL_LOSSES, shape
 
 aten = torch.ops.aten
 Call: TypeAlias = tuple[Any, tuple[Any, ...]]
@@ -81,8 +81,9 @@ def _by_span(kernel: Any, dim: int) -> Callable[[_Site], Call | None]:
         sizes, split = shape(site.described), site.split
         if split.dim != dim % len(sizes):
             return None
-        first = sizes[dim] // split.units * split.first(*site.place)
-        return kernel, ((first, split.local(sizes[dim], *site.place), sizes[dim]), *site.args)
+        size = sizes[split.dim]
+        first = size // split.units * split.first(*site.place)
+        return kernel, ((first, split.local(size, *site.place), size), *site.args)
 
     return rewrite
 
@@ -94,7 +95,7 @@ _DESCRIBING_OPERAND: _Rewrites = {
     "slice": _slice,
     "mean": _mean,
     "embedding": _by_span(kernels.split_embedding, 0),
-    "nll_loss_forward": _by_span(kernels.split_nll_loss, -1),
+    **dict.fromkeys(NLL_LOSSES, _by_span(kernels.split_nll_loss, 1)),
 }
 _DESCRIBING_RESULT: _Rewrites = {
     **dict.fromkeys(RESHAPES, _to_local_shape(aten.view.default)),
@@ -102,7 +103,7 @@ _DESCRIBING_RESULT: _Rewrites = {
     "slice_backward": _slice_backward,
     "select_backward": _select_backward,
     "embedding_dense_backward": _by_span(kernels.split_embedding_backward, 0),
-    "nll_loss_backward": _by_span(kernels.split_nll_loss_backward, -1),
+    **dict.fromkeys(NLL_LOSS_BACKWARDS, _by_span(kernels.split_nll_loss_backward, 1)),
 }
 
 

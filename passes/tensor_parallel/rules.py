@@ -15,14 +15,22 @@ from autopar.ir import ops
 from autopar.ir.facts import Placement, facts
 from autopar.ir.program import Program
 from autopar.ir.split import Split, quotient
-from autopar.passes.tensor_parallel.signatures import Signature, is_tensor, output_types, shape, signature
+from autopar.passes.tensor_parallel.signatures import (
+    NLL_LOSS_BACKWARDS,
+    NLL_LOSSES,
+    Signature,
+    is_tensor,
+    output_types,
+    shape,
+    signature,
+)
 
 Port: TypeAlias = fx.Node | int
 """One of a node's inputs, or the index of one of its results."""
 RESHAPES = {"view", "_unsafe_view", "reshape", "unsqueeze", "squeeze"}
 CUTS = {"split", "split_with_sizes", "unsafe_split"}
 REGROUPS = {*CUTS, "cat", "slice", "slice_backward"}
-_BY_INDEX = {"embedding", "embedding_dense_backward", "nll_loss_forward", "nll_loss_backward"}
+_BY_INDEX = {"embedding", "embedding_dense_backward", *NLL_LOSSES, *NLL_LOSS_BACKWARDS}
 """Ops that look rows up by number, so a rank's rows must be one run."""
 
 
@@ -68,41 +76,47 @@ class Rules:
         return _by_factor(node, known, port, split)
 
     def _regroup(self, node: fx.Node, port: Port, split: Split) -> Way | None:
-        """Cutting or joining along the split dimension works if each piece has all the units."""
+        """Cutting or joining along the split dimension works if each piece is made of parts that have all the units."""
         name, dim = ops.name_of(node), split.dim
-        pieces: Sequence[Port]
+        pieces: Sequence[tuple[Port | None, Any]]  # With their sizes. None is one that a slice leaves out.
         whole: Port
         if name in CUTS:
-            whole, pieces, sizes = (
-                ops.operand(node),
-                range(len(output_types(node))),
-                [each.shape[dim] for each in output_types(node)],
-            )
+            whole, pieces = ops.operand(node), list(enumerate(each.shape[dim] for each in output_types(node)))
         elif name == "cat":
-            whole, pieces = 0, ops.literal(node, 0)
-            sizes = [shape(each)[dim] for each in pieces]
+            whole, pieces = 0, [(each, shape(each)[dim]) for each in ops.literal(node, 0)]
         elif bounds := slice_bounds(node):
-            whole, pieces = (ops.operand(node), [0]) if name == "slice" else (0, [ops.operand(node)])
-            sizes = list(_parts(split, bounds[0]) if port == whole else self._tilings.get(bounds, ()))
-            if bounds[1:] not in pairwise(accumulate(sizes, initial=0)):
+            whole, sliced = (ops.operand(node), 0) if name == "slice" else (0, ops.operand(node))
+            tiles = _parts(split, bounds[0]) if port == whole else self._tilings.get(bounds, ())
+            spans = list(pairwise(accumulate(tiles, initial=0)))
+            if bounds[1:] not in spans:
                 return None
+            pieces = [(sliced if (start, stop) == bounds[1:] else None, stop - start) for start, stop in spans]
         else:
             return None
-        if not all(isinstance(size, int) and size % split.units == 0 for size in sizes) or not isinstance(
-            split.units, int
-        ):
+        if not all(isinstance(each, int) for each in (split.outer, split.units, *(size for _, size in pieces))):
             return None
-        piece = Split(dim, 1, split.units)
-        joined = piece._replace(outer=len(sizes)) if len(set(sizes)) == 1 else piece._replace(parts=tuple(sizes))
-        if split != (joined if port == whole else piece):
+        if port == whole:
+            parts = _parts(split, sum(size for _, size in pieces))
+        else:
+            parts = tuple(part for key, size in pieces for part in (_parts(split, size) if key == port else (size,)))
+        edges, cuts = list(accumulate(parts, initial=0)), list(accumulate((size for _, size in pieces), initial=0))
+        if any(part == 0 or part % split.units for part in parts) or not set(cuts) <= set(edges):
             return None
-        layouts = {whole: joined} | dict.fromkeys(pieces, piece)
+        layouts = {whole: _of_parts(split, parts)}
+        for (key, size), (start, stop) in zip(pieces, pairwise(cuts), strict=True):
+            own = _of_parts(split, parts[edges.index(start) : edges.index(stop)])
+            if size == 0 or (key is not None and layouts.setdefault(key, own) != own):
+                return None
         inputs: dict[fx.Node, Placement] = {key: value for key, value in layouts.items() if isinstance(key, fx.Node)}
         return Way(inputs, tuple(layouts[index] for index in range(len(output_types(node)))))
 
 
 def _parts(split: Split, size: int) -> tuple[int, ...]:
     return split.parts or ((size // split.outer,) * split.outer if isinstance(split.outer, int) else ())
+
+
+def _of_parts(like: Split, parts: tuple[int, ...]) -> Split:
+    return Split(like.dim, len(parts), like.units) if len(set(parts)) == 1 else Split(like.dim, 1, like.units, parts)
 
 
 def slice_bounds(node: fx.Node) -> tuple[int, int, int] | None:
@@ -140,6 +154,8 @@ def _by_factor(node: fx.Node, known: Signature, port: Port, split: Split) -> Way
             outputs.append("replicated")
         elif factor in list(own):
             outputs.append(placed(own, value.shape))
+        elif factor in list(known.combined):
+            outputs.append("replicated")
         else:
             outputs.append("partial" if factor in list(known.summed) else None)
     if "partial" in outputs and known.addend is not None:

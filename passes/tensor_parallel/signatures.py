@@ -17,6 +17,9 @@ from autopar.ir.facts import TensorType, facts
 
 Factors: TypeAlias = Sequence[Hashable | None]
 
+NLL_LOSSES = ("nll_loss_forward", "nll_loss2d_forward")
+NLL_LOSS_BACKWARDS = ("nll_loss_backward", "nll_loss2d_backward")
+
 
 @dataclass(frozen=True)
 class Signature:
@@ -27,6 +30,8 @@ class Signature:
     summed: Sequence[Hashable] = ()
     addend: Any = None
     """An argument that is added to the sum, so only one rank may add it."""
+    combined: Sequence[Hashable] = ()
+    """Factors over which the op's local form talks to the other ranks, so that its result is whole."""
 
 
 def shape(node: Any) -> tuple[Any, ...]:
@@ -131,6 +136,8 @@ def _reduction(node: fx.Node) -> Signature:
         if ops.argument(node, "keepdim")
         else [each for each in factors if each not in reduced]
     )
+    if ops.name_of(node) == "logsumexp" and len(reduced) == 1:
+        return Signature([(node.args[0], factors)], [kept], combined=reduced)
     adds = ops.name_of(node) in ("sum", "mean")
     return Signature(
         [(node.args[0], factors if adds else _without(factors, *reduced))], [kept] * len(output_types(node)), reduced
@@ -195,7 +202,7 @@ def _embedding_backward(node: fx.Node) -> Signature:
 
 def _nll_loss(node: fx.Node) -> Signature:
     scores = ops.argument(node, "self")
-    classes = [None, "v"][-len(shape(scores)) :]
+    classes = ["v" if dim == 1 % len(shape(scores)) else None for dim in _dims(scores)]
     return Signature([(scores, classes)], [classes] if ops.name_of(node).endswith("backward") else [(), None], "v")
 
 
@@ -256,7 +263,7 @@ SIGNATURES = {
     **_each("native_layer_norm native_layer_norm_backward _fused_rms_norm _fused_rms_norm_backward", _norm),
     "embedding": _embedding,
     "embedding_dense_backward": _embedding_backward,
-    **_each("nll_loss_forward nll_loss_backward", _nll_loss),
+    **dict.fromkeys((*NLL_LOSSES, *NLL_LOSS_BACKWARDS), _nll_loss),
     "constant_pad_nd": _padding,
     **_each("index_select index_add index_copy", _index_select),
     **_each("index index_put", _index),

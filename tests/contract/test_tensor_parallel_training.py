@@ -17,6 +17,8 @@ LOSSES = {
     "smoothed": {"loss": {"label_smoothing": 0.1}},
     "weighted": {"class_weights": True},
     "smoothed and weighted": {"loss": {"label_smoothing": 0.1}, "class_weights": True},
+    "by position": {"loss": {"label_smoothing": 0.1}, "class_weights": True, "by_position": True},
+    "by position, per token": {"loss": {"reduction": "none"}, "by_position": True},
     "summed": {"loss": {"reduction": "sum", "label_smoothing": 0.1}},
     "per token": {"loss": {"reduction": "none", "label_smoothing": 0.1}, "class_weights": True},
 }
@@ -45,6 +47,21 @@ def hidden_states(size, length):
 @pytest.mark.parametrize("sequence_parallel", sweep((False, True), [True]))
 def test_unusual_blocks_with_a_replicated_input_follow_the_reference(ranks, sequence_parallel):
     workload = Workload(unusual_blocks, hidden_states)
+    ranks.run(2, check_training, workload, {"tp": 2, "sequence_parallel": sequence_parallel})
+
+
+def decoder_layer():
+    return nn.TransformerDecoderLayer(HIDDEN, 4, 20, dropout=0.0)
+
+
+def target_and_memory(size, length):
+    return {"tgt": hidden_states(length, size)["input"], "memory": hidden_states(length + 2, size)["input"]}
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("sequence_parallel", [False, True])
+def test_cross_attention_that_cuts_one_packed_weight_follows_the_reference(ranks, sequence_parallel):
+    workload = Workload(decoder_layer, target_and_memory)
     ranks.run(2, check_training, workload, {"tp": 2, "sequence_parallel": sequence_parallel})
 
 

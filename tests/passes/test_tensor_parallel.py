@@ -97,9 +97,10 @@ def test_the_gradient_sums_of_replicated_weights_share_one_collective():
     assert [shape for shape in shapes if len(shape) == 1] == [(vectors * HIDDEN,)]
 
 
-@pytest.mark.parametrize("sequence_parallel", [False, True])
-def test_the_graph_never_holds_whole_logits(sequence_parallel):
-    local = split(variant("separate"), 2, sequence_parallel)
+@pytest.mark.parametrize(("by_position", "sequence_parallel"), [(False, False), (True, True)])
+def test_the_graph_never_holds_whole_logits(by_position, sequence_parallel):
+    workload = decoder(by_position=by_position, loss={"label_smoothing": 0.1})
+    local = split(traced(workload.model(), **workload.batch()), 2, sequence_parallel)
     assert local.calls(ops.split_result)
     assert not [node for node in local.nodes if VOCABULARY in getattr(facts(node).value, "shape", ())]
 
@@ -120,6 +121,14 @@ def test_a_shared_key_head_is_gathered_before_it_is_repeated():
     gathers = [node for node in split(program, 2).calls(ops.start_all_gather) if "attention" in facts(node).module]
     assert [(facts(node).phase, facts(node).value.shape[2:]) for node in gathers] == [("forward", (HEAD_SIZE,))] * 2
     assert "activations gathered: block.attention" in explanation(program)
+
+
+def test_cross_attention_that_cuts_one_packed_weight_is_split():
+    target, memory = (torch.randn(length, 3, HIDDEN, requires_grad=True) for length in (7, 9))
+    local = split(traced(nn.TransformerDecoderLayer(HIDDEN, 4, MLP_WIDTH), tgt=target, memory=memory), 2)
+    assert not local.calls(ops.start_all_gather)
+    assert activation_collectives(local, "forward") == {"all_reduce": 3}
+    assert activation_collectives(local, "backward") == {"all_reduce": 4}  # The memory's gradient comes on top.
 
 
 def test_widths_are_split_rather_than_the_hidden_dimension():

@@ -91,10 +91,20 @@ def many_activations(x: Tensor) -> Tensor:
 
 
 class Decoder(nn.Module):
-    """Returns the logits and a cross-entropy with the options in `loss`."""
+    """Returns the logits and a cross-entropy with the options in `loss`.
 
-    def __init__(self, loss: dict[str, Any] | None = None, class_weights: bool = False, **attention: Any) -> None:
+    `by_position` leaves the tokens unflattened and adds a z-loss.
+    """
+
+    def __init__(
+        self,
+        loss: dict[str, Any] | None = None,
+        class_weights: bool = False,
+        by_position: bool = False,
+        **attention: Any,
+    ) -> None:
         super().__init__()
+        self.by_position = by_position
         self.embedding = nn.Embedding(VOCABULARY, HIDDEN, padding_idx=VOCABULARY - 2)
         self.block = Block(**attention)
         self.head = nn.Linear(HIDDEN, VOCABULARY)
@@ -103,6 +113,9 @@ class Decoder(nn.Module):
 
     def forward(self, tokens: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         logits = self.head(self.block(self.embedding(tokens)))
+        if self.by_position:
+            loss = F.cross_entropy(logits.transpose(1, 2), labels, self.class_weights, **self.options)
+            return logits, loss.mean() + 0.1 * logits.logsumexp(-1).square().mean()
         losses = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), self.class_weights, **self.options)
         return logits, losses.mean()
 
