@@ -21,6 +21,7 @@ from autopar.verification.closeness import describe, error, outlet_errors, toler
 from autopar.verification.observed import Observed, Outlet
 from autopar.verification.outlets import outlet_name, sinks
 from autopar.verification.report import Check, Difference
+from autopar.verification.run_program import has_buckets
 
 
 class Baseline:
@@ -54,8 +55,9 @@ class Baseline:
 
     def _expected(self, program: Program) -> dict[Outlet, Any]:
         expected, world = dict(self._seen.outlets), self._world
+        is_averaged = has_buckets(program)
         for (kind, index), value in sorted(self._seen.outlets.items()):
-            if kind == "gradient" and program.schedule:
+            if kind == "gradient" and is_averaged:
                 total = value.clone(memory_format=torch.contiguous_format)
                 world.all_reduce(total, "dp")
                 expected[kind, index] = total / world.mesh.size("dp")

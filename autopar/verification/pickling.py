@@ -1,9 +1,10 @@
 """Write a call to a file for other processes, with whatever it needs that they could not import."""
 
+import marshal
 import sys
 from functools import reduce
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
+from types import CodeType, ModuleType, SimpleNamespace
 from typing import Any
 
 import cloudpickle
@@ -20,6 +21,9 @@ class _Pickler(cloudpickle.Pickler):
     """Passes refer to `torch.ops` and what is in it, none of which pickles by itself."""
 
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, CodeType):
+            # Cloudpickle's own way drops the file name, which the report must give.
+            return marshal.loads, (marshal.dumps(value),)
         if value is torch.ops:
             return _from_ops, ()
         if isinstance(value, _NAMESPACE):

@@ -33,7 +33,7 @@ def run_program(
     seen = Observed()
     tensors = [each.detach().clone().requires_grad_(each.requires_grad) for each in tensors]
     tapped = _with_taps(program, names, seen)
-    if program.schedule:
+    if has_buckets(program):
         results = _run_with_buckets(tapped, session, tensors, seen)
     else:
         results = _run_without_buckets(tapped, session, parameters, tensors, seen)
@@ -43,6 +43,11 @@ def run_program(
         if (origin := facts(ops.operand(node)).origin) and origin.kind == "tensor":
             seen.outlets["update", origin.index] = tensors[origin.index].detach()
     return seen
+
+
+def has_buckets(program: Program) -> bool:
+    """A pass may settle the schedule before another one writes it into the graph."""
+    return any(node.target in (*ops.BUCKET_STARTS, ops.open_bucket, ops.keep_gradients) for node in program.nodes)
 
 
 def _with_taps(program: Program, names: Collection[str], seen: Observed) -> Program:

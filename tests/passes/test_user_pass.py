@@ -8,12 +8,13 @@ import torch
 import torch.distributed as dist
 
 import autopar
-from autopar import Pass
+from autopar import Cluster, Pass, Strategy
 from autopar.ir import ops
 from autopar.ir.facts import facts
 from autopar.ir.listing import listing
+from autopar.planner.resolve import resolve, with_degrees
 from tests.contract.test_refusals import refuse_compile
-from tests.passes.programs import from_zoo, resolved
+from tests.passes.programs import from_zoo
 from tests.support.zoo import ZOO, loss_of
 
 aten = torch.ops.aten
@@ -22,7 +23,8 @@ MLP = ZOO["mlp"]
 
 def outcomes_with(*passes, model="mlp", world_size=2, **fields):
     program = from_zoo(model)
-    resolution = resolved(program, world_size, zero=3, **fields)
+    strategy = with_degrees(Strategy(zero=3, **fields), world_size)
+    resolution = resolve(strategy, program, Cluster.load(f"{world_size}xa100"), passes)
     return {each.name: each for each in resolution.run_passes(program, 0, resolution.settled, passes)}
 
 
@@ -64,7 +66,7 @@ def test_a_copy_with_dead_code_removed_is_the_same_program(after):
 def test_facts_are_read_only_and_describe_the_node():
     seen = []
     outcomes_with(Pass("look", "capture", lambda _, known: seen.extend(known[n] for n in known if n.name == "addmm")))
-    (first,) = seen
+    first = seen[-1]
     assert (first.module, first.phase, first.dtype) == ("first", "forward", torch.float64)
     assert (str(first.shape), dict(first.layout)) == ("(batch*seq, 20)", {"dp": "split", "tp": "replicated"})
     assert "zoo.py:" in first.source
