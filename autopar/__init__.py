@@ -5,7 +5,20 @@ from autopar.cost_models.hardware import Cluster
 from autopar.errors import AutoparError
 from autopar.parallel_module import ParallelModule, full_state_dict
 from autopar.passes.user_pass.definition import Pass
+from autopar.planner.api import Plan, estimate, plan
 from autopar.strategy import Strategy
 from autopar.verification import verify
 
-__all__ = ["AutoparError", "Cluster", "ParallelModule", "Pass", "Strategy", "compile", "full_state_dict", "verify"]
+__all__ = [
+    "AutoparError",
+    "Cluster",
+    "ParallelModule",
+    "Pass",
+    "Plan",
+    "Strategy",
+    "compile",
+    "estimate",
+    "full_state_dict",
+    "plan",
+    "verify",
+]

@@ -3,8 +3,7 @@
 import itertools
 import os
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import fields, replace
 from functools import cache
 from pathlib import Path
@@ -32,12 +31,13 @@ from autopar.passes.user_pass.definition import Pass, check_passes, describe_pas
 from autopar.planner.budget import refusal
 from autopar.planner.resolve import Resolution, resolve, with_degrees
 from autopar.planner.skeleton import skeleton
+from autopar.planner.workload import fp32_masters
 from autopar.runtime.executable import Session
 from autopar.runtime.gradients import Gradients
 from autopar.runtime.optimizer_hooks import is_compiled, watch_optimizers
 from autopar.runtime.weights import Weights
 from autopar.runtime.world import World, join, local_ranks
-from autopar.strategy import PRECISIONS, Strategy, as_strategy, check_overrides, compute_dtype
+from autopar.strategy import Strategy, as_strategy, check_overrides, compute_dtype
 from autopar.torch_private import pytree
 
 _SERIALS = itertools.count(1)
@@ -78,7 +78,7 @@ def compile(
         return _description(model, wanted()) | {f"passes[{i}]": describe_pass(each) for i, each in enumerate(passes)}
 
     _require_same(world.together("checking its model and strategy", describe))
-    with _fp32_masters(model, wanted()), torch.enable_grad():
+    with fp32_masters(model, wanted().precision is not None), torch.enable_grad():
         example = cache(lambda: _trace_example(model, example_inputs, wanted(), world))
         agreement = _decide(model, wanted(), example, cluster, world, tuple(passes), example_inputs is None)
         traced = example()
@@ -128,26 +128,6 @@ def _placement(model: nn.Module, agreement: Agreement) -> Program:
     if resolution.strategy.memory_budget is not None and needed_bytes > agreement.budget_bytes:
         raise refusal(resolution.strategy, placed, agreement.budget_bytes, needed_bytes)
     return placed
-
-
-@contextmanager
-def _fp32_masters(model: nn.Module, strategy: Strategy) -> Iterator[None]:
-    """Under `precision`, widen a 16-bit model. That loses nothing, so it can be undone if compile refuses."""
-    tensors = [*model.named_parameters(), *model.named_buffers()] if strategy.precision else []
-    for name, tensor in tensors:
-        if tensor.dtype is torch.float64 and isinstance(tensor, nn.Parameter):
-            raise StrategyError(
-                f"precision={strategy.precision!r} keeps fp32 masters, but {name} is float64. Call model.float() first."
-            )
-    narrow = [(tensor, tensor.dtype) for _, tensor in tensors if tensor.dtype in PRECISIONS.values()]
-    for tensor, _ in narrow:
-        tensor.data = tensor.data.float()
-    try:
-        yield
-    except BaseException:
-        for tensor, dtype in narrow:
-            tensor.data = tensor.data.to(dtype)
-        raise
 
 
 def _members(mesh: DeviceMesh | None) -> list[int] | None:

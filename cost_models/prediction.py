@@ -74,6 +74,17 @@ class CostModel:
             self._collectives[key] = float(communication.seconds(concrete, program.mesh, self.cluster))
         return self._collectives[key]
 
+    def optimizer_seconds(self, state: ModelState) -> float:
+        """It reads the gradients, and reads and writes its state and the weights that it owns."""
+        moved = 3 * state.gradient_bytes + 2 * state.optimizer_bytes
+        return compute.seconds(compute.Work(moved_bytes=moved), self.cluster.device, self.sizes)
+
+    def optimizer_scratch_bytes(self, state: ModelState) -> int:
+        """On a GPU torch's optimizers update all tensors at once, and on a CPU one at a time."""
+        if self.cluster.backend == "gloo":
+            return self.optimizer.temporaries * state.largest_owned_bytes
+        return min(self.optimizer.temporaries, 1) * state.gradient_bytes
+
     def predict(self, program: Program) -> Prediction:
         """For the program's own rank, in a steady step with one backward."""
         profile = self.profile(program)
@@ -86,8 +97,7 @@ class CostModel:
     def _events(self, program: Program, calls: dict[fx.Node, Collective], state: ModelState) -> Iterator[Event]:
         for phase in ("forward", "backward", "update"):
             if phase == "update" and program.trains:
-                moved = 3 * state.gradient_bytes + 2 * state.optimizer_bytes
-                yield compute.seconds(compute.Work(moved_bytes=moved), self.cluster.device, self.sizes)
+                yield self.optimizer_seconds(state)
             for node in program.phase(phase):
                 if node in calls:
                     yield Start(node, calls[node].axis, self.collective_seconds(calls[node], program))

@@ -26,7 +26,7 @@ UNBALANCED = 1.1
 
 
 def sharding_partition(program: Program, context: Context) -> Program:
-    partition = context.settled.partition or _choose(program, context)
+    partition = context.settled.partition or choose_partition(program, context)
     partition = replace(
         partition, segments=tuple(replace(each, bucket=program.refit(each.bucket)) for each in partition.segments)
     )
@@ -40,7 +40,7 @@ def sharding_partition(program: Program, context: Context) -> Program:
     return replace(program, graph=builder.graph, partition=partition)
 
 
-def _choose(program: Program, context: Context) -> Partition:
+def choose_partition(program: Program, context: Context) -> Partition:
     kind = context.strategy.partition
     kinds = ["construction", "even"] if kind == "auto" else [kind]
     if program.mesh.shard == 1:

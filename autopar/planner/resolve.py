@@ -65,6 +65,14 @@ def with_degrees(strategy: Strategy, world_size: int) -> Strategy:
     return replace(strategy, dp=dp, shard_size=shard_size, sequence_parallel=sequence_parallel)
 
 
+def mesh_of(strategy: Strategy) -> Mesh:
+    """For a strategy that has its degrees and its stage."""
+    assert strategy.dp and strategy.shard_size
+    is_sharded = strategy.zero or any(each.get("zero") for each in strategy.overrides.values())
+    shard = strategy.shard_size if is_sharded else 1
+    return Mesh(strategy.dp // shard, shard, strategy.tp)
+
+
 def _divisors(number: int) -> str:
     return ", ".join(str(each) for each in range(1, number + 1) if number % each == 0)
 
@@ -110,10 +118,7 @@ def resolve(strategy: Strategy, program: Program, cluster: Cluster, passes: Sequ
 def _attempt(
     strategy: Strategy, program: Program, cluster: Cluster, passes: Sequence[Pass]
 ) -> tuple[Resolution, Program]:
-    assert strategy.dp and strategy.shard_size
-    is_sharded = strategy.zero or any(each.get("zero") for each in strategy.overrides.values())
-    shard = strategy.shard_size if is_sharded else 1
-    draft = Resolution(strategy, cluster, Mesh(strategy.dp // shard, shard, strategy.tp), Settled(), {})
+    draft = Resolution(strategy, cluster, mesh_of(strategy), Settled(), {})
     outcomes = draft.run_passes(program, 0, Settled(), passes)
     final = outcomes[-1].program
     assert final.partition

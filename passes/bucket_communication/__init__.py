@@ -34,18 +34,21 @@ def choose_schedule(program: Program, ordered_by: Program, context: Context) -> 
     """The size is priced on `program`, so that what is recomputed never changes how gradients are summed."""
     timing = Timing(program)
     order = timing if ordered_by is program else Timing(ordered_by)
-    assert program.partition
-    if program.partition.bucket_bytes is not None:
-        size = program.partition.bucket_bytes
-    elif program.mesh.size("dp") == 1:
-        # Nothing travels, and a buffer per tensor is allocated no earlier than eager would.
-        return schedule_for(program, order, 0)
-    else:
-        sizes = candidate_sizes(program, context.strategy)
-        seconds = {each: timing.step_seconds(schedule_for(program, timing, each), context.costs) for each in sizes}
-        size = context.choose("bucket size", seconds, {each: format_bytes(each) for each in sizes})
-    schedule = schedule_for(program, order, size)
+    schedule = schedule_for(program, order, choose_size(program, timing, context))
+    if program.mesh.size("dp") == 1:
+        return schedule
     regathers = sum(kind == "gather" for kind, _ in schedule.backward)
     gathers = f", {len(schedule.forward)} gathers in forward and {regathers} in backward" if schedule.forward else ""
     context.record("buckets", f"{len(schedule.gradients)} of gradients{gathers}")
     return schedule
+
+
+def choose_size(program: Program, timing: Timing, context: Context) -> int:
+    assert program.partition
+    if program.partition.bucket_bytes is not None:
+        return program.partition.bucket_bytes
+    if program.mesh.size("dp") == 1:
+        return 0  # Nothing travels, and a buffer per tensor is allocated no earlier than eager would.
+    sizes = candidate_sizes(program, context.strategy)
+    seconds = {each: timing.step_seconds(schedule_for(program, timing, each), context.costs) for each in sizes}
+    return context.choose("bucket size", seconds, {each: format_bytes(each) for each in sizes})

@@ -45,23 +45,35 @@ class Timing:
         self.views_of: dict[fx.Node, int] = {node: index for index, node in program.placeholders("parameter").items()}
         """The parameter that each placeholder, or view of one, shows."""
         self.needed: dict[Phase, dict[int, int]] = {"forward": {}, "backward": {}}
+        self.released: dict[Phase, dict[int, int]] = {"forward": {}, "backward": {}}
         for position, node in enumerate(self.nodes):
             for source in node.all_input_nodes:
                 if source in self.views_of:
                     self.needed[facts(node).phase].setdefault(self.views_of[source], position)
+                    self.released[facts(node).phase][self.views_of[source]] = position
             if ops.is_view(node) and ops.operand(node) in self.views_of:
                 self.views_of[node] = self.views_of[ops.operand(node)]
         self.finished = {
             ops.literal(sink): max(self.position[ops.operand(sink)] + 1, backward)
             for sink in program.calls(ops.gradient)
         }
-        self._elapsed: list[float] = []
+        self.trains = program.trains
+        self.elapsed: list[float] = []
+        """The seconds of local work before each position, once they have been asked for."""
 
     def need(self, phase: Phase, bucket: Bucket) -> int | None:
         return min((self.needed[phase][each] for each in bucket.parameters if each in self.needed[phase]), default=None)
 
     def ready(self, bucket: Bucket) -> int | None:
         return max((self.finished[each] for each in bucket.parameters if each in self.finished), default=None)
+
+    def last_use(self, phase: Phase, parameter: int) -> int:
+        return self.released[phase].get(parameter, 0)
+
+    def opened(self, bucket: Bucket) -> int:
+        """The position of the node that makes a bucket's first gradient."""
+        first = min((self.finished[each] for each in bucket.parameters if each in self.finished), default=None)
+        return self.span["backward"].start if first is None else first - 1
 
     def gathers(self, phase: Phase, schedule: Schedule, order: Sequence[int]) -> list[tuple[int, int]]:
         """The start and the wait of each gather: it starts when the one before it is needed."""
@@ -127,13 +139,19 @@ class Timing:
         return _in_order(actions + last)
 
     def step_seconds(self, schedule: Schedule, costs: CostModel) -> float:
-        if not self._elapsed:
-            self._elapsed = [0.0, *accumulate(map(costs.node_seconds, self.nodes))]
+        events = self.events(schedule, [*self.forward(schedule), *self.backward(schedule)], costs)
+        exchanged = (gather_of(schedule.weights[each]) for each in exchanged_buckets(self.program, schedule))
+        events += [costs.collective_seconds(call, self.program) for call in exchanged]
+        return simulate(events, costs.cluster.backend).seconds
+
+    def events(self, schedule: Schedule, actions: Sequence[Action], costs: CostModel) -> list[Event]:
+        if not self.elapsed:
+            self.elapsed = [0.0, *accumulate(map(costs.node_seconds, self.nodes))]
         program = self.program
         events: list[Event] = []
         position = 0
-        for action in (*self.forward(schedule), *self.backward(schedule)):
-            events.append(self._elapsed[action.position] - self._elapsed[position])
+        for action in actions:
+            events.append(self.elapsed[action.position] - self.elapsed[position])
             position = action.position
             if action.verb in _WAITS:
                 events.append(Wait((_WAITS[action.verb], action.bucket)))
@@ -148,10 +166,8 @@ class Timing:
                         else replica_sum_of(bucket, program.mesh, program.rank)
                     )
                 events.append(Start((action.verb, action.bucket), call.axis, costs.collective_seconds(call, program)))
-        events.append(self._elapsed[-1] - self._elapsed[position])
-        exchanged = (gather_of(schedule.weights[each]) for each in exchanged_buckets(program, schedule))
-        events += [costs.collective_seconds(call, program) for call in exchanged]
-        return simulate(events, costs.cluster.backend).seconds
+        events.append(self.elapsed[-1] - self.elapsed[position])
+        return events
 
 
 _WAITS: dict[Verb, Verb] = {"gathered": "gather", "reduced": "reduce", "summed": "sum_replicas"}
@@ -185,7 +201,7 @@ def schedule_for(program: Program, timing: Timing, bucket_bytes: int) -> Schedul
     sharded = [index for index, bucket in enumerate(weights) if timing.partition.stage(bucket) == 3]
     needs = _fill_gaps([timing.need("forward", weights[each]) for each in sharded])
     forward = tuple(bucket for _, bucket in sorted(zip(needs, sharded, strict=True)))
-    if not program.trains:
+    if not timing.trains:
         return Schedule(bucket_bytes, weights, (), forward, ())
 
     again = sorted((need, each) for each in sharded if (need := timing.need("backward", weights[each])) is not None)

@@ -23,6 +23,7 @@ from autopar.ir.split import Split, WeightSplit, quotient
 from autopar.passes.context import Context
 from autopar.passes.tensor_parallel.rules import CUTS, Port, Rules, Way
 from autopar.passes.tensor_parallel.signatures import output_types, shape
+from autopar.strategy import setting
 
 _SLACK = 1.1
 """How far above its share of the matrices a rank may be before leftover ones are stored split."""
@@ -154,6 +155,10 @@ def gathered_pieces(program: Program, splits: Mapping[int, WeightSplit]) -> froz
 def choose_splits(program: Program, context: Context) -> dict[int, WeightSplit]:
     classes, parameters = Classes(program), program.parameters
     candidates, reasons = _candidates(classes)
+    modules = (each.name.rpartition(".")[0] for each in parameters)
+    kept_whole = {index for index, module in enumerate(modules) if setting(context.strategy, "tp", module)[0] == 1}
+    candidates = [each for each in candidates if kept_whole.isdisjoint(each.weights)]
+    reasons |= dict.fromkeys(kept_whole, "an override keeps it whole")
     matrices = [{index for index in each.weights if len(parameters[index].shape) > 1} for each in candidates]
 
     def rank(found: DimensionClass, own: set[int]) -> tuple[bool, bool, float]:
@@ -170,7 +175,7 @@ def choose_splits(program: Program, context: Context) -> dict[int, WeightSplit]:
             taken.update(found.members)
             chosen.append(found)
     splits = {index: WeightSplit(split) for found in chosen for index, split in found.weights.items()}
-    _store_leftovers_split(program, splits)
+    _store_leftovers_split(program, splits, kept_whole)
     if not splits:
         raise StrategyError(f"tp={program.mesh.tp} finds no weight matrix to split in this model. Use tp=1.")
     _record(classes, context, chosen, splits, reasons)
@@ -247,10 +252,10 @@ def _require_whole_heads(attentions: list[DimensionClass], ranks: int) -> None:
             )
 
 
-def _store_leftovers_split(program: Program, splits: dict[int, WeightSplit]) -> None:
+def _store_leftovers_split(program: Program, splits: dict[int, WeightSplit], kept_whole: set[int]) -> None:
     """Matrices that cannot be computed with in parts can still be stored so, with their optimizer state."""
     ranks = program.mesh.tp
-    matrices = {index: each for index, each in enumerate(program.parameters) if len(each.shape) > 1}
+    matrices = {i: each for i, each in enumerate(program.parameters) if len(each.shape) > 1 and i not in kept_whole}
     total = sum(each.nbytes for each in matrices.values())
     for index in sorted(matrices.keys() - splits.keys(), key=lambda each: (-matrices[each].nbytes, each)):
         held = sum(

@@ -1,0 +1,97 @@
+"""`autopar.plan` and `autopar.estimate`: no weights, no process group and no GPU are needed."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from torch import nn
+
+from autopar.cost_models.hardware import Cluster
+from autopar.errors import StrategyError
+from autopar.planner.estimator import Estimate, Estimator
+from autopar.planner.plan_file import write_plan
+from autopar.planner.resolve import with_degrees
+from autopar.planner.search import search
+from autopar.planner.workload import Workload
+from autopar.strategy import Strategy, as_strategy, check_overrides
+
+_LARGEST_BATCH = 2**24
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A strategy with its predicted cost. `compile` takes it as a strategy."""
+
+    strategy: Strategy
+    step_seconds: float
+    """Of one optimizer step, all micro-batches included."""
+    peak_bytes: int
+    """Of the heaviest rank."""
+    fits: bool
+    """Whether the peak is within `memory_budget`, or else within the device's memory less the reserve."""
+    _estimate: Estimate = field(repr=False, compare=False)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a plan file, whose path `compile` takes as a strategy."""
+        write_plan(path, self.strategy, self.step_seconds, self.peak_bytes, self._estimate.cluster)
+
+
+def as_plan(found: Estimate) -> Plan:
+    return Plan(found.strategy, found.step_seconds, found.peak_bytes, found.fits, found)
+
+
+def estimator_for(
+    model: nn.Module, example_inputs: Any, cluster: Any, strategy: Strategy, global_batch: Any
+) -> Estimator:
+    hardware = Cluster.load(cluster)
+    workload = Workload(model, example_inputs, on_gpu=hardware.backend == "nccl")
+    check_overrides(strategy, [name for name, _ in model.named_modules()])
+    if global_batch is not None and (type(global_batch) is not int or not 1 <= global_batch <= _LARGEST_BATCH):
+        raise StrategyError(
+            f"global_batch={global_batch!r} is not valid. Use a whole number from 1 to {_LARGEST_BATCH}."
+        )
+    return Estimator(workload, hardware)
+
+
+def plan(
+    model: nn.Module,
+    example_inputs: Any,
+    *,
+    cluster: Cluster | str | os.PathLike[str],
+    global_batch: int,
+    fixed: Mapping[str, Any] | None = None,
+) -> list[Plan]:
+    """Plans for `global_batch` samples a step: those that fit, fastest first, and then those that do not.
+
+    The model may be on the meta device. `example_inputs` gives every size but the batch. `fixed` pins fields of the
+    strategy, and is where `optimizer` and `precision` go.
+    """
+    if not isinstance(fixed, Mapping | None):
+        raise StrategyError(f"fixed is a dict of strategy fields, such as {{'tp': 8}}, not a {type(fixed).__name__}.")
+    estimator = estimator_for(model, example_inputs, cluster, as_strategy(fixed or {}), global_batch or 0)
+    return [as_plan(each) for each in search(estimator, global_batch, fixed or {}).ranked]
+
+
+def estimate(
+    model: nn.Module,
+    strategy: Any,
+    example_inputs: Any,
+    *,
+    cluster: Cluster | str | os.PathLike[str],
+    global_batch: int | None = None,
+) -> Plan:
+    """The cost of one strategy, with its `"auto"` fields at their best.
+
+    Without `global_batch`, `example_inputs` is one data-parallel rank's batch.
+    """
+    wanted = as_strategy(strategy)
+    return as_plan(
+        best_estimate(estimator_for(model, example_inputs, cluster, wanted, global_batch), wanted, global_batch)
+    )
+
+
+def best_estimate(estimator: Estimator, strategy: Strategy, global_batch: int | None) -> Estimate:
+    strategy = with_degrees(strategy, estimator.cluster.devices)
+    fixed = {each.name: getattr(strategy, each.name) for each in fields(strategy)}
+    return search(estimator, global_batch or estimator.workload.samples * (strategy.dp or 1), fixed).ranked[0]

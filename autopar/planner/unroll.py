@@ -1,0 +1,139 @@
+"""One rank's forward and backward at full depth, as arrays, from the program of the shortened model.
+
+The middle block's part of forward and of backward is laid end to end as often as the model repeats it. Nothing here
+depends on how data parallelism shards the model, so one unrolling serves every ZeRO stage.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import sympy
+
+from autopar.cost_models import memory
+from autopar.cost_models.compute import work
+from autopar.cost_models.prediction import CostModel
+from autopar.ir import ops
+from autopar.ir.collectives import collective
+from autopar.ir.facts import Phase, facts
+from autopar.ir.program import Program
+from autopar.ir.specialise import specialise
+from autopar.passes.bucket_communication import bucketed
+from autopar.passes.bucket_communication.placement import Timing, schedule_for
+from autopar.planner.workload import Traced
+
+
+@dataclass(frozen=True)
+class _Period:
+    """Positions of the shortened program that occur `count` times."""
+
+    span: range
+    count: int
+    stack: int
+    phase: Phase
+
+
+class Unrolling:
+    def __init__(self, local: Program, traced: Traced, backend: str) -> None:
+        """`local` has been through the passes up to recompute, for a mesh without data parallelism."""
+        program = bucketed(local, schedule_for(local, Timing(local), 0))
+        self.program = program = specialise(program, program.expected_results)
+        self.nodes = list(program.nodes)
+        self._activations = [each for each in memory.storages(program, backend) if each.kind != "gradients"]
+        positions = {node: position for position, node in enumerate(self.nodes)}
+        for node in program.calls(ops.adopt_gradient):
+            # In a bucket of several, this gradient is a temporary until it is copied in.
+            made = positions[ops.view_base(ops.operand(node))]
+            self._activations.append(memory.Storage(facts(node).value.nbytes, "activations", made, positions[node]))
+        heavy = [(position, facts(node)) for position, node in enumerate(self.nodes) if work(node).flops != 0]
+        self._periods = sorted(
+            (period for index in range(len(traced.stacks)) for period in _periods(heavy, traced, index)),
+            key=lambda each: each.span.start,
+        )
+        pieces, start = [], 0
+        for period in self._periods:
+            pieces += [np.arange(start, period.span.start), np.tile(np.array(period.span), period.count)]
+            start = period.span.stop
+        self.origins = np.concatenate([*pieces, np.arange(start, len(self.nodes))]).astype(int)
+        """Per position at full depth, the position in the shortened program."""
+        self.forward_stop = self._unrolled(len(program.phase("forward")), None, 0)
+        self._place_parameters(traced)
+
+    def _unrolled(self, position: int, stack: int | None, repetition: int) -> int:
+        """Where a position lies at full depth, for one repetition of a stack's middle block."""
+        shifted = position
+        for period in self._periods:
+            length = len(period.span)
+            # A period starts after a product, so the block's last few ops fall just behind it.
+            if period.stack == stack and period.span.start <= position < period.span.stop + length // 2:
+                shifted += length * (repetition if period.phase == "forward" else period.count - 1 - repetition)
+            elif position >= period.span.stop:
+                shifted += length * (period.count - 1)
+        return shifted
+
+    def _place_parameters(self, traced: Traced) -> None:
+        program, shallow = self.program, Timing(self.program)
+        finished = {ops.literal(node): shallow.position[node] + 1 for op in ops.WRITES for node in program.calls(op)}
+        indices = {each.name: index for index, each in enumerate(program.parameters)}
+        self.needed: dict[Phase, dict[int, int]] = {"forward": {}, "backward": {}}
+        self.released: dict[Phase, dict[int, int]] = {"forward": {}, "backward": {}}
+        tables = [(self.needed[each], shallow.needed[each]) for each in self.needed]
+        tables += [(self.released[each], shallow.released[each]) for each in self.released]
+        self.finished: dict[int, int] = {}
+        parameters, splits = [], {}
+        for index, parameter in enumerate(traced.parameters):
+            found = ((i, stack.stand_in(parameter.name)) for i, stack in enumerate(traced.stacks))
+            stack, (name, repetition) = next(((i, each) for i, each in found if each), (None, (parameter.name, 0)))
+            if stack is not None and traced.stacks[stack].index_of(name) != 1:
+                stack = None
+            source = indices[name]
+            parameters.append(replace(program.parameters[source], name=parameter.name))
+            if source in program.splits:
+                splits[index] = program.splits[source]
+            for full, short in ((self.finished, finished), *tables):
+                if source in short:
+                    full[index] = self._unrolled(short[source], stack, repetition)
+        self.parameters, self.splits = tuple(parameters), splits
+
+    def seconds(self, costs: CostModel) -> tuple[np.ndarray, np.ndarray]:
+        """Per position, the time of compute and that of tensor-parallel collectives, which nothing hides."""
+        program = self.program
+        computing = np.array([costs.node_seconds(node) for node in self.nodes])
+        waiting = np.array(
+            [
+                costs.collective_seconds(collective(program, node, 0), program) if node.target in ops.STARTS else 0.0
+                for node in self.nodes
+            ]
+        )
+        return computing[self.origins], waiting[self.origins]
+
+    def activation_bytes(self, costs: CostModel) -> np.ndarray:
+        """Per position, everything alive other than model state and buckets."""
+        live = np.array(memory.live_bytes(self._activations, len(self.nodes), costs.sizes)[:-1], dtype=np.int64)
+        unrolled = np.cumsum(np.diff(live, prepend=0)[self.origins])
+        return np.maximum(unrolled, 0)
+
+    def activations_at(self, position: int) -> Any:
+        """The same at one position, as an expression of the symbolic sizes."""
+        passed = np.bincount(self.origins[: position + 1], minlength=len(self.nodes) + 2)
+        return sympy.Add(*(each.nbytes * int(passed[each.first] - passed[each.last + 1]) for each in self._activations))
+
+    def counts(self) -> np.ndarray:
+        """How often each node of the shortened program runs."""
+        return np.bincount(self.origins, minlength=len(self.nodes))
+
+    def flops(self, costs: CostModel) -> float:
+        """Of the products, those that recompute repeats left out."""
+        own = (0 if node.name.endswith("_again") else costs.sizes(work(node).flops) for node in self.nodes)
+        return float(np.dot(np.fromiter(own, float), self.counts()))
+
+
+def _periods(heavy: list[tuple[int, Any]], traced: Traced, index: int) -> list[_Period]:
+    """From after one block's last product to after the next one's."""
+    stack, periods = traced.stacks[index], []
+    phases: tuple[tuple[Phase, int], ...] = (("forward", 0), ("backward", 2))
+    for phase, before in phases:
+        last = {stack.index_of(known.module): position for position, known in heavy if known.phase == phase}
+        if before in last and 1 in last:
+            periods.append(_Period(range(last[before] + 1, last[1] + 1), stack.depth - 2, index, phase))
+    return periods

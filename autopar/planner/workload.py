@@ -1,0 +1,110 @@
+"""A model and its inputs as the planner sees them: traces, made without weights, ranks or a GPU."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from autopar.capture.call import describe_call, split_example
+from autopar.capture.gpu_attention import GpuAttention
+from autopar.capture.python_state import PythonState
+from autopar.capture.trace import describe_parameters, trace
+from autopar.errors import AutoparError, CaptureError
+from autopar.ir.facts import facts
+from autopar.ir.program import Parameter, Program
+from autopar.planner.shallow import KEPT, Stack, find_stacks, shortened
+from autopar.torch_private import pytree
+
+
+@dataclass(frozen=True)
+class Traced:
+    program: Program
+    """Of the model with each of `stacks` shortened."""
+    stacks: list[Stack]
+    parameters: tuple[Parameter, ...]
+    """Of the whole model."""
+
+
+class Workload:
+    def __init__(self, model: nn.Module, example_inputs: Any, on_gpu: bool) -> None:
+        if not isinstance(model, nn.Module) or hasattr(model, "_engine"):
+            raise AutoparError(f"Planning takes an nn.Module that is not compiled yet, not a {type(model).__name__}.")
+        self.model, self._arguments, self._on_gpu = model, split_example(example_inputs), on_gpu
+        tensors = (each for each in pytree.tree_leaves(self._arguments) if isinstance(each, torch.Tensor) and each.ndim)
+        if (first := next(tensors, None)) is None or not len(first):
+            raise AutoparError("example_inputs holds no batch. Give tensors whose first dimension counts the samples.")
+        self.samples = len(first)
+        self.tokens_per_sample = first.shape[1] if first.ndim == 2 and not first.is_floating_point() else 1
+        self._traces: dict[Any, Traced] = {}
+
+    def at(self, samples: int, dtype: torch.dtype | None, whole: bool = False) -> Traced:
+        """A trace that is right for `samples` at a time, under autocast to `dtype`. `whole` shortens nothing."""
+        traced = self._trace(2, dtype, whole)
+        if not any(each.symbol.name == "batch" for each in traced.program.symbols):
+            return self._trace(samples, dtype, whole)
+        symbols = (
+            replace(each, hint=samples) if each.symbol.name == "batch" else each for each in traced.program.symbols
+        )
+        return replace(traced, program=replace(traced.program, symbols=tuple(symbols)))
+
+    def _trace(self, samples: int, dtype: torch.dtype | None, whole: bool) -> Traced:
+        if (key := (samples, dtype, whole)) not in self._traces:
+            stacks = [] if whole else find_stacks(self.model)
+            with fp32_masters(self.model, dtype is not None, restore=True):
+                parameters = describe_parameters(self.model)
+                try:
+                    with shortened(self.model, stacks):
+                        program = self._program(samples, dtype)
+                    is_faithful = all(_runs_in_turn(program, stack) for stack in stacks)
+                except CaptureError:
+                    if not stacks:
+                        raise
+                    is_faithful = False  # The model counts on its depth, as a loop over `range(n)` does.
+            self._traces[key] = (
+                Traced(program, stacks, parameters) if is_faithful else self._trace(samples, dtype, True)
+            )
+        return self._traces[key]
+
+    def _program(self, samples: int, dtype: torch.dtype | None) -> Program:
+        def resized(tensor: torch.Tensor) -> torch.Tensor:
+            shape = (samples, *tensor.shape[1:]) if tensor.ndim and len(tensor) == self.samples else tensor.shape
+            return torch.empty(shape, dtype=tensor.dtype, device="meta", requires_grad=tensor.requires_grad)
+
+        arguments = pytree.tree_map_only(torch.Tensor, resized, self._arguments)
+        with torch.enable_grad():
+            call = describe_call(PythonState(self.model), list(self.model.parameters()), *arguments)
+            with GpuAttention() if self._on_gpu else nullcontext():
+                program = trace(self.model, call, torch.device("cpu"), autocast=dtype).program
+        if not program.trains:
+            raise AutoparError("No output of this model has a gradient, so there is no training step to plan.")
+        return program
+
+
+def _runs_in_turn(program: Program, stack: Stack) -> bool:
+    """Whether each kept block runs once, in order."""
+    nodes = (node for node in program.phase("forward") if node.op != "placeholder" and facts(node).value is not None)
+    indices = [index for node in nodes if (index := stack.index_of(facts(node).module)) is not None]
+    return indices == sorted(indices) and set(indices) == set(range(KEPT))
+
+
+@contextmanager
+def fp32_masters(model: nn.Module, wanted: bool, restore: bool = False) -> Iterator[None]:
+    """Under `precision`, widen a 16-bit model. That loses nothing, so it is undone on an error or with `restore`."""
+    tensors = [*model.named_parameters(), *model.named_buffers()] if wanted else []
+    for name, tensor in tensors:
+        if tensor.dtype is torch.float64 and isinstance(tensor, nn.Parameter):
+            raise AutoparError(f"precision keeps fp32 master weights, but {name} is float64. Call model.float() first.")
+    narrow = [(tensor, tensor.dtype) for _, tensor in tensors if tensor.dtype in (torch.bfloat16, torch.float16)]
+    for tensor, _ in narrow:
+        tensor.data = tensor.data.float()
+    try:
+        yield
+    except BaseException:
+        restore = True
+        raise
+    finally:
+        for tensor, dtype in narrow if restore else ():
+            tensor.data = tensor.data.to(dtype)
