@@ -3,6 +3,7 @@
 import importlib.util
 import inspect
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,19 +11,24 @@ import torch
 from torch import nn
 
 from autopar.errors import AutoparError
+from autopar.presets import PRESETS, find_preset
 
 
-def load_model(reference: str, batch_size: int, length: int) -> tuple[nn.Module, Any]:
-    """`reference` is `file.py:factory`, or a transformers config.json, folder or hub name.
+def load_model(reference: str, batch_size: int, length: int, with_weights: bool = True) -> tuple[nn.Module, Any]:
+    """`reference` is `file.py:factory`, a preset, or a transformers config.json, folder or hub name.
 
-    A config gives a model with random weights. The sizes are for inputs that have to be made up.
+    A config gives a model with random weights, or on the meta device unless `with_weights`.
+    The sizes are for inputs that have to be made up.
     """
     file, colon, factory = reference.rpartition(":")
     if reference.endswith(".py"):
         raise AutoparError(f"Name the function that builds the model, as in {reference}:build.")
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        built = _from_factory(Path(file), factory) if colon and file.endswith(".py") else _from_config(reference)
+        if colon and file.endswith(".py"):
+            built = _from_factory(Path(file), factory, with_weights)
+        else:
+            built = _from_config(reference, length, with_weights)
         model, inputs = built if isinstance(built, tuple) and len(built) == 2 else (built, None)
         if not isinstance(model, nn.Module):
             raise AutoparError(
@@ -31,7 +37,7 @@ def load_model(reference: str, batch_size: int, length: int) -> tuple[nn.Module,
         return model, _make_inputs(model, batch_size, length) if inputs is None else inputs
 
 
-def _from_factory(file: Path, name: str) -> Any:
+def _from_factory(file: Path, name: str, with_weights: bool) -> Any:
     if not file.is_file():
         raise AutoparError(f"There is no file {file}.")
     # Under a name of its own, the file cannot take the place of a module that is already imported.
@@ -42,13 +48,17 @@ def _from_factory(file: Path, name: str) -> Any:
     try:
         spec.loader.exec_module(module)
         if callable(factory := getattr(module, name, None)):
+            if not with_weights:
+                # A factory that needs real values, or loads some, fails here and is run again in the ordinary way.
+                with suppress(Exception), torch.device("meta"):
+                    return factory()
             return factory()
     except Exception as error:
         raise AutoparError(f"{file}:{name} failed: {type(error).__name__}: {error}") from error
     raise AutoparError(f"{file} has no function {name!r}.")
 
 
-def _from_config(reference: str) -> nn.Module:
+def _from_config(reference: str, length: int, with_weights: bool) -> nn.Module:
     if reference.endswith(".json") and not Path(reference).is_file():
         raise AutoparError(f"There is no file {reference}.")
     try:
@@ -56,12 +66,17 @@ def _from_config(reference: str) -> nn.Module:
     except ImportError:
         raise AutoparError(f"Reading {reference} takes transformers. Install autopar[hf].") from None
     try:
-        config = transformers.AutoConfig.from_pretrained(reference, trust_remote_code=False)
-        return _model_class(transformers, config)(config).float().train()
+        if not Path(reference).exists() and (preset := find_preset(reference)):
+            positions = {"n_positions": max(length, preset["n_positions"])} if "n_positions" in preset else {}
+            config = transformers.AutoConfig.for_model(**preset | positions)
+        else:
+            config = transformers.AutoConfig.from_pretrained(reference, trust_remote_code=False)
+        with torch.device("cpu" if with_weights else "meta"):
+            return _model_class(transformers, config)(config).float().train()
     except Exception as error:
         raise AutoparError(
-            f"{reference} is neither file.py:factory nor a config that transformers can build without running the "
-            f"hub's code. {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+            f"{reference} is not file.py:factory, a preset ({', '.join(PRESETS)}) or a config that transformers "
+            f"can build without running the hub's code. {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
         ) from error
 
 
@@ -100,8 +115,9 @@ def _transformers_inputs(model: nn.Module, config: Any, batch_size: int, length:
         inputs = {"pixel_values": torch.randn(shape, dtype=next(model.parameters()).dtype)}
     else:
         text = config.get_text_config()
-        if length > (positions := getattr(text, "max_position_embeddings", None) or length) > 0:
-            raise AutoparError(f"The model has {positions} positions, fewer than {length}. Give a shorter --length.")
+        is_table = not getattr(text, "rope_parameters", None)
+        if is_table and length > (positions := getattr(text, "max_position_embeddings", None) or length) > 0:
+            raise AutoparError(f"The model has {positions} positions, fewer than {length}. Give a shorter length.")
         inputs = {"input_ids": torch.randint(text.vocab_size, (batch_size, length))}
     name, takes = type(model).__name__, inspect.signature(model.forward).parameters
     if name.endswith(("ForSequenceClassification", "ForImageClassification")) and config.num_labels > 1:

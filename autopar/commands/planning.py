@@ -1,0 +1,177 @@
+"""`autopar plan`, `autopar estimate` and `autopar dump`."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from autopar.commands.options import Model, progress, show, with_strategy_flags
+from autopar.commands.plan_table import plan_table
+from autopar.cost_models.hardware import Cluster
+from autopar.errors import StrategyError
+from autopar.explanation import headline
+from autopar.ir.listing import format_bytes
+from autopar.model_loading import load_model
+from autopar.passes.dumps import write_dumps
+from autopar.planner.advice import alternatives, remedies
+from autopar.planner.api import as_plan, best_estimate, estimator_for
+from autopar.planner.estimator import Estimate, Estimator
+from autopar.planner.formulas import formulas as formulas_of
+from autopar.planner.offline import passes_for_rank
+from autopar.planner.plan_file import read_strategy, strategy_fields
+from autopar.planner.search import search
+from autopar.report import write_plan_report, write_program_report
+from autopar.strategy import Strategy
+
+Hardware = Annotated[str, typer.Option(help="A preset such as 64xa100-80gb or 2xcpu, or a cluster file.")]
+Length = Annotated[int, typer.Option(min=1, max=2**24, help="Tokens per sequence, where the inputs are made up.")]
+Batch = Annotated[
+    int | None, typer.Option(help="Sequences per optimizer step. By default one per replica and micro-batch.")
+]
+PlanFile = Annotated[Path | None, typer.Option("--plan", help="A plan file, whose strategy the flags then change.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
+Output = Annotated[Path | None, typer.Option("--output", "-o", help="Write the best plan as a plan file.")]
+Html = Annotated[Path | None, typer.Option(help="Write a report page.")]
+
+
+@with_strategy_flags
+def plan(
+    fields: dict[str, Any],
+    model: Model,
+    cluster: Hardware,
+    global_batch: Annotated[int, typer.Option(help="Sequences per optimizer step.")],
+    seq_len: Length = 2048,
+    top: Annotated[int, typer.Option(min=1, help="How many plans to show.")] = 8,
+    as_json: AsJson = False,
+    output: Output = None,
+    html: Html = None,
+) -> None:
+    """Find the fastest strategies that fit. A strategy flag pins that field.
+
+    Unless told otherwise it plans for AdamW, and on GPUs for 16-bit precision. The exit status is 1 if nothing fits.
+    """
+    hardware = Cluster.load(cluster)
+    fields = _defaults(hardware) | fields
+    with progress("Planning") as report:
+        estimator = _estimator(model, seq_len, hardware, Strategy(**fields), global_batch)
+        found = search(estimator, global_batch, fields, report)
+        best = found.ranked[0]
+        shown = [each for each in found.ranked if each.fits == best.fits][:top]
+        notes = (
+            [*alternatives(found.ranked), *found.refused]
+            if best.fits
+            else list(remedies(estimator, best, global_batch, fields))
+        )
+        _write(estimator, shown, output if best.fits else None, html)
+    if as_json:
+        typer.echo(_json(shown if best.fits else [], {} if best.fits else {"remedies": notes}))
+    else:
+        _show_table(estimator, shown)
+        show("\nWhy the alternatives lose:" if best.fits else "\nNothing fits. Any one of these would:")
+        show("\n".join(f"  {each}" for each in notes) or "  The pinned fields leave none.")
+    raise typer.Exit(0 if best.fits else 1)
+
+
+@with_strategy_flags
+def estimate(
+    fields: dict[str, Any],
+    model: Model,
+    cluster: Hardware,
+    global_batch: Batch = None,
+    seq_len: Length = 2048,
+    plan_file: PlanFile = None,
+    formulas: Annotated[bool, typer.Option("--formulas", help="Also print memory and time as expressions.")] = False,
+    as_json: AsJson = False,
+    output: Output = None,
+    html: Html = None,
+) -> None:
+    """Predict the time and memory of one strategy."""
+    with progress("Estimating"):
+        estimator, found = _one(fields, model, cluster, global_batch, seq_len, plan_file)
+        _write(estimator, [found], output, html)
+    lines = str(formulas_of(found)).splitlines() if formulas else []
+    if as_json:
+        typer.echo(_json([found], {"formulas": lines} if formulas else {}))
+    else:
+        _show_table(estimator, [found])
+        show("\n".join((f"\nIt {'fits' if found.fits else 'does not fit'}.", *lines)))
+
+
+@with_strategy_flags
+def dump(
+    fields: dict[str, Any],
+    model: Model,
+    cluster: Hardware,
+    global_batch: Batch = None,
+    seq_len: Length = 2048,
+    plan_file: PlanFile = None,
+    rank: Annotated[int, typer.Option(min=0, help="The rank whose graphs to write.")] = 0,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write to.")] = Path("dumps"),
+) -> None:
+    """Write one rank's pass dumps for any cluster. This traces the model at its full depth."""
+    if rank >= (devices := Cluster.load(cluster).devices):
+        raise StrategyError(f"--rank {rank} is not in a cluster of {devices}. Use 0 to {devices - 1}.")
+    with progress("Running the passes"):
+        estimator, found = _one(fields, model, cluster, global_batch, seq_len, plan_file)
+        resolution, outcomes = passes_for_rank(estimator.workload, found, rank, whole=True)
+        summary = headline(type(estimator.workload.model).__name__, outcomes, resolution)
+        costs = resolution.costs(outcomes[0].program)
+        write_dumps(output, summary, outcomes, costs)
+        write_program_report(output / "report.html", summary, outcomes, costs)
+    show(f"Wrote the dumps of rank {rank} to {output}.")
+
+
+def _defaults(cluster: Cluster) -> dict[str, Any]:
+    precision = "fp16" if "v100" in cluster.device.name else "bf16"
+    return {"optimizer": "adamw", "precision": precision if cluster.backend == "nccl" else None}
+
+
+def _estimator(model: str, seq_len: int, cluster: Cluster, strategy: Strategy, global_batch: int | None) -> Estimator:
+    return estimator_for(*load_model(model, 1, seq_len, with_weights=False), cluster, strategy, global_batch)
+
+
+def _one(
+    fields: dict[str, Any], model: str, cluster: str, global_batch: int | None, seq_len: int, plan_file: Path | None
+) -> tuple[Estimator, Estimate]:
+    hardware = Cluster.load(cluster)
+    strategy = Strategy(**(strategy_fields(read_strategy(plan_file)) if plan_file else _defaults(hardware)) | fields)
+    estimator = _estimator(model, seq_len, hardware, strategy, global_batch)
+    least = max(1, hardware.devices // strategy.tp) * max(strategy.micro_batches, estimator.workload.samples)
+    return estimator, best_estimate(estimator, strategy, global_batch or least)
+
+
+def _write(estimator: Estimator, estimates: Sequence[Estimate], output: Path | None, html: Path | None) -> None:
+    if output:
+        as_plan(estimates[0]).save(output)
+    if html:
+        _, outcomes = passes_for_rank(estimator.workload, estimates[0], 0, whole=False)
+        note = "The passes are shown on the model with each long list of blocks shortened to three."
+        write_plan_report(html, type(estimator.workload.model).__name__, estimates, outcomes, note)
+
+
+def _show_table(estimator: Estimator, estimates: Sequence[Estimate]) -> None:
+    model, first = estimator.workload.model, estimates[0]
+    count, cluster = sum(each.numel() for each in model.parameters()), first.cluster
+    show(
+        f"{type(model).__name__}, {count:,} parameters, on {cluster.devices} x {cluster.device.name} with "
+        f"{format_bytes(first.budget_bytes)} usable; {first.strategy.optimizer or 'adam'}, {first.strategy.precision or 'own precision'}"
+    )
+    show(plan_table(estimates))
+
+
+def _json(estimates: Sequence[Estimate], extra: dict[str, Any]) -> str:
+    plans = [
+        {
+            "strategy": strategy_fields(each.strategy),
+            "step_seconds": each.step_seconds,
+            "peak_bytes": each.peak_bytes,
+            "fits": each.fits,
+            "tokens_per_second": each.tokens / each.step_seconds,
+            "utilisation": each.utilisation,
+            "memory_bytes": dict(each.memory_bytes),
+        }
+        for each in estimates
+    ]
+    return json.dumps({"plans": plans} | extra, indent=2)
