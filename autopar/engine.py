@@ -60,8 +60,10 @@ class Engine:
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call = self.describe(args, kwargs)
-        accumulating = self.resolution.strategy.micro_batches > 1 or any(
-            each.grad is not None for each in call.parameters
+        accumulating = (
+            self.resolution.strategy.micro_batches > 1
+            or self.session.defer
+            or any(each.grad is not None for each in call.parameters)
         )
         compiled = self.compiled_for(call, accumulating)
         executable = self._within_budget(compiled, call, accumulating)

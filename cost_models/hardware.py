@@ -29,6 +29,8 @@ class Device:
     flops_64: float
     op_seconds: float = 5e-6
     """The fixed cost of launching one op."""
+    threads: int = 1
+    """Of a CPU. Some kernels give each one a buffer."""
 
     def flops(self, dtype: torch.dtype) -> float:
         return {8: self.flops_64, 4: self.flops_32}.get(dtype.itemsize, self.flops_16)
@@ -121,5 +123,5 @@ def this_host(device: torch.device, ranks: int, local_ranks: int) -> Cluster:
         return replace(preset, device=gpu, devices=ranks, devices_per_node=local_ranks)
     threads = min(torch.get_num_threads(), (os.cpu_count() or 1) / local_ranks)
     memory = psutil.virtual_memory().available // local_ranks
-    cpu = Device("cpu", memory, 15e9, 50e9 * threads, 100e9 * threads, 50e9 * threads)
+    cpu = Device("cpu", memory, 15e9, 50e9 * threads, 100e9 * threads, 50e9 * threads, threads=torch.get_num_threads())
     return Cluster(cpu, ranks, local_ranks, Link(100e-6, 50e-6, 2e9), Link(200e-6, 100e-6, 1e9), "gloo")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Literal, TypeAlias
 
+import torch
 from torch import fx
 
 from autopar.cost_models.communication import scratch_bytes
@@ -15,6 +16,9 @@ from autopar.ir.facts import Size, TensorType, facts
 from autopar.ir.program import Program
 
 Kind: TypeAlias = Literal["activations", "gradients", "communication"]
+_SCALAR_BYTES = 512
+"""Room for what is too small to follow: Python numbers wrapped as tensors, a scaled loss, the ranks' roll calls."""
+_GENERATOR_BYTES = torch.Generator().get_state().numel()
 
 
 @dataclass(eq=False)
@@ -27,14 +31,15 @@ class Storage:
     last: int
 
 
-def storages(program: Program, backend: str, accumulating: bool = False) -> list[Storage]:
-    """Every allocation of a step other than weights and optimizer state.
+def storages(program: Program, backend: str, accumulating: bool = False, micro_batches: int = 1) -> list[Storage]:
+    """Every allocation of a step other than weights, optimizer state and the scratch memory of kernels.
 
     The caller is taken to hold the inputs and the results until the step ends. When `accumulating`, the gradients of
-    an earlier backward are there from the start.
+    an earlier backward are there from the start. The inputs are one of `micro_batches` slices of what the caller holds.
     """
     nodes = list(program.nodes)
-    everything: list[Storage] = []
+    everything = [Storage(_SCALAR_BYTES, "activations", 0, len(nodes))]
+    drawn: set[int] = set()
     held: dict[fx.Node, list[Storage | None]] = {}
 
     def allocate(nbytes: Size, kind: Kind, position: int) -> Storage:
@@ -47,8 +52,18 @@ def storages(program: Program, backend: str, accumulating: bool = False) -> list
         for storage in filter(None, (each for source in node.all_input_nodes for each in held[source])):
             storage.last = len(nodes) if lasting else max(storage.last, position)
             if lasting and node.target not in ops.RESULTS:
+                if accumulating and storage.kind == "communication":
+                    # A reduced share arrives in a new buffer, and replaces the earlier one only now.
+                    everything.append(Storage(storage.nbytes, "gradients", 0, position))
+                elif accumulating:
+                    storage.first = 0
                 storage.kind = "gradients"
-                storage.first = 0 if accumulating else storage.first
+        if known.draw is not None and backend == "gloo":
+            # The generator's state is saved around a draw. A world of one keeps it, to repeat the draw in backward.
+            state = allocate(_GENERATOR_BYTES, "activations", position)
+            if program.mesh.world_size == 1 and known.draw not in drawn:
+                state.last = len(nodes)
+            drawn.add(known.draw)
         values = known.value if isinstance(known.value, tuple) else (known.value,)
         if node.target is ops.stored_weights or (known.origin and known.origin.kind == "parameter"):
             held[node] = []
@@ -72,8 +87,10 @@ def storages(program: Program, backend: str, accumulating: bool = False) -> list
             ]
             if known.origin and (node.users or known.origin.kind == "tensor"):
                 everything[-1].last = len(nodes)
+            if known.origin and known.origin.kind == "tensor" and known.dp == "split":
+                everything[-1].nbytes *= micro_batches
             if accumulating and kind == "gradients" and _may_be_deferred(program, node):
-                everything[-1].first = 0
+                everything[-1].first, everything[-1].last = 0, len(nodes) - 1
     return everything
 
 

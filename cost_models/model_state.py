@@ -13,10 +13,12 @@ class ModelState:
     """What is left after backward."""
     optimizer_bytes: int
     largest_owned_bytes: int
+    counter_bytes: int
+    """The optimizer's scalars, such as each tensor's step count."""
 
     @property
     def total_bytes(self) -> int:
-        return self.weight_bytes + self.gradient_bytes + self.optimizer_bytes
+        return self.weight_bytes + self.gradient_bytes + self.optimizer_bytes + self.counter_bytes
 
 
 def model_state(program: Program, optimizer: OptimizerCost, index: int) -> ModelState:
@@ -41,4 +43,5 @@ def model_state(program: Program, optimizer: OptimizerCost, index: int) -> Model
     trained = [(each.dtype.itemsize, shape, each.numel) for each, shape in owned if each.trainable]
     sizes = [itemsize * (shape[0] if len(shape) == 1 else numel) for itemsize, shape, numel in trained]
     state = sum(itemsize * optimizer.state_numel(shape) for itemsize, shape, _ in trained)
-    return ModelState(stored, sum(sizes) + padding, state, max(sizes, default=0))
+    counters = 4 * optimizer.counters * len(trained)
+    return ModelState(stored, sum(sizes) + padding, state, max(sizes, default=0), counters)

@@ -14,6 +14,8 @@ class OptimizerCost:
     """Whether a matrix has only row and column statistics."""
     temporaries: int = 3
     """Tensors of the parameter's size that exist while it is updated."""
+    counters: int = 1
+    """Float32 scalars per parameter."""
 
     def state_numel(self, shape: tuple[int, ...]) -> int:
         if self.factored and len(shape) > 1:
@@ -29,15 +31,15 @@ OPTIMIZERS = {
     "adamax": OptimizerCost(2),
     "adamw": OptimizerCost(2),
     "adamw-fused": OptimizerCost(2, temporaries=0),
-    "asgd": OptimizerCost(1),
+    "asgd": OptimizerCost(1, counters=3),
     "lion": OptimizerCost(1),
     "muon": OptimizerCost(1, elementwise=False),
-    "nadam": OptimizerCost(2),
+    "nadam": OptimizerCost(2, counters=2),
     "radam": OptimizerCost(2),
     "rmsprop": OptimizerCost(1),
     "rprop": OptimizerCost(2),
-    "sgd": OptimizerCost(0, temporaries=0),
-    "sgd-momentum": OptimizerCost(1, temporaries=0),
+    "sgd": OptimizerCost(0, temporaries=0, counters=0),
+    "sgd-momentum": OptimizerCost(1, temporaries=0, counters=0),
 }
 
 

@@ -11,6 +11,7 @@ from autopar.cost_models import communication, compute, memory
 from autopar.cost_models.hardware import Cluster
 from autopar.cost_models.model_state import ModelState, model_state
 from autopar.cost_models.optimizers import OptimizerCost
+from autopar.cost_models.scratch import kernel_scratch_bytes
 from autopar.cost_models.sizes import Sizes
 from autopar.cost_models.timeline import Event, Start, Timeline, Wait, simulate
 from autopar.ir import ops
@@ -51,8 +52,14 @@ class CostModel:
     """Prices the nodes and collectives of programs on one cluster, at one batch and sequence size."""
 
     def __init__(
-        self, cluster: Cluster, optimizer: OptimizerCost, sizes: Mapping[sympy.Symbol, int], accumulating: bool = False
+        self,
+        cluster: Cluster,
+        optimizer: OptimizerCost,
+        sizes: Mapping[sympy.Symbol, int],
+        accumulating: bool = False,
+        micro_batches: int = 1,
     ) -> None:
+        self.micro_batches = micro_batches
         self.accumulating = accumulating
         """Whether gradients are already there when forward starts."""
         self.cluster, self.optimizer, self.sizes = cluster, optimizer, Sizes(sizes)
@@ -117,7 +124,9 @@ class Profile:
     def _allocations(self, accumulating: bool) -> list[memory.Storage]:
         if accumulating not in self._storages:
             backend, temporaries = self._costs.cluster.backend, self._costs.optimizer.temporaries
-            self._storages[accumulating] = memory.storages(self.program, backend, accumulating)
+            self._storages[accumulating] = memory.storages(
+                self.program, backend, accumulating, self._costs.micro_batches
+            )
             if self.program.trains:
                 # On a GPU torch's optimizers update all tensors at once, and on a CPU one at a time.
                 at_once = min(temporaries, 1) * self.state.gradient_bytes
@@ -126,16 +135,22 @@ class Profile:
         return self._storages[accumulating]
 
     def _live(self, sizes: Sizes, accumulating: bool) -> list[int]:
-        lasting = self.state.weight_bytes + self.state.optimizer_bytes
-        return [lasting + each for each in memory.live_bytes(self._allocations(accumulating), self._end, sizes)]
+        lasting = self.state.total_bytes - self.state.gradient_bytes
+        stored = memory.live_bytes(self._allocations(accumulating), self._end, sizes)
+        scratch = [kernel_scratch_bytes(node, self._costs.cluster, sizes) for node in self.program.nodes]
+        return [lasting + sum(each) for each in zip(stored, [*scratch, 0], strict=True)]
 
     def peak_at(self, sizes: Mapping[sympy.Symbol, int], accumulating: bool) -> int:
         return max(self._live(Sizes(sizes), accumulating))
 
     def peak_by_kind(self) -> dict[str, int]:
         at_peak = memory.live_at(self._allocations(self._costs.accumulating), self.live_bytes.index(self.peak_bytes))
-        lasting = {"weights": self.state.weight_bytes, "optimizer": self.state.optimizer_bytes}
-        return lasting | {kind: self._costs.sizes(nbytes) for kind, nbytes in at_peak.items()}
+        lasting = {
+            "weights": self.state.weight_bytes,
+            "optimizer": self.state.optimizer_bytes + self.state.counter_bytes,
+        }
+        by_kind = lasting | {kind: self._costs.sizes(nbytes) for kind, nbytes in at_peak.items()}
+        return by_kind | {"kernel scratch": self.peak_bytes - sum(by_kind.values())}
 
 
 def _expected(program: Program) -> Program:

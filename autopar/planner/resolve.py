@@ -36,7 +36,8 @@ class Resolution:
 
     def costs(self, program: Program, accumulating: bool = False) -> CostModel:
         accumulating = accumulating or self.strategy.micro_batches > 1
-        return CostModel(self.cluster, optimizer_cost(self.strategy.optimizer), program.hints, accumulating)
+        optimizer = optimizer_cost(self.strategy.optimizer)
+        return CostModel(self.cluster, optimizer, program.hints, accumulating, self.strategy.micro_batches)
 
     def run_passes(
         self, program: Program, rank: int, settled: Settled, passes: Sequence[Pass] = (), accumulating: bool = False
