@@ -148,7 +148,7 @@ def _product(node: fx.Node) -> Signature:
     *addend, left, right = node.args
     batch = "b" * (len(shape(node)) - 2)
     inputs = [(left, batch + "ik"), (right, batch + "kj"), *(_broadcast(each, batch + "ij") for each in addend)]
-    return Signature(inputs, [batch + "ij"], "k", *addend)
+    return Signature(inputs, [batch + "ij"], "k", addend[0] if addend else None)
 
 
 def _grouped_product(node: fx.Node) -> Signature:
