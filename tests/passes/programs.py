@@ -33,7 +33,7 @@ def of_shapes(shapes: Iterable[tuple[int, ...]]) -> Program:
 
 def resolved(program: Program, world_size: int, **fields: Any) -> Resolution:
     strategy = with_degrees(Strategy(**fields), world_size)
-    return resolve(strategy, program, Cluster.load(f"{world_size}xa100"), traced=True)
+    return resolve(strategy, program, Cluster.load(f"{world_size}xa100"))
 
 
 def after_passes(program: Program, world_size: int, rank: int = 0, **fields: Any) -> Program:
