@@ -4,6 +4,7 @@ Elementwise ops stay local, norms are global, and everything else gathers the te
 together. Graphs and optimizers never see these; they work on the plain local tensors.
 """
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NoReturn, Protocol
@@ -19,6 +20,7 @@ aten = torch.ops.aten
 _LOCAL = {"copy_", "fill_", "zero_", "_to_copy", "empty_like", "zeros_like", "ones_like", "full_like", "masked_fill_"}
 _LOCAL |= {"lerp_", "clamp_", "nan_to_num_", "clamp_min_", "clamp_max_", "eq", "ne"}
 _CONSTANT = {"detach", "empty_like", "zeros_like", "ones_like", "full_like"}
+_VERSIONS = itertools.count()
 _PART_ONLY = (
     "A sharded tensor holds one rank's part only. Save autopar.full_state_dict(model) instead; "
     "save_pretrained takes it as state_dict=."
@@ -43,12 +45,12 @@ class Shard:
     unreduced: bool = False
     """Whether `local` is this rank's whole contribution to a gradient whose reduction `no_sync` put off."""
     norms: dict[float, torch.Tensor] = field(default_factory=dict)
-    is_edited: bool = True
-    """Whether `local` has changed since a working copy was last cast from it."""
+    version: int = field(default_factory=_VERSIONS.__next__)
+    """New after each edit, and never that of another shard."""
 
     def touch(self) -> None:
         self.norms.clear()
-        self.is_edited = True
+        self.version = next(_VERSIONS)
 
     def settled(self) -> torch.Tensor:
         if self.unreduced and self.family:
@@ -144,6 +146,10 @@ class ShardedTensor(_Gathering):
             raise AutoparError(
                 f"{placement.name} is sharded and keeps its shape, dtype and device. Change them before compile."
             )
+        if isinstance(value, ShardedTensor) and value.shard.placement is placement and not self.shard.family:
+            value.shard.settled()
+            self.shard = value.shard  # A later edit through `value` is an edit of this tensor.
+            return
         same = isinstance(value, ShardedTensor) and value.shard.placement.key == placement.key
         local = local_part(value, placement)
         self.shard = Shard(local if same else local.detach().clone(), placement, self.shard.family)

@@ -29,6 +29,8 @@ class Weights:
         self._flats: dict[int, torch.Tensor] = {}
         self._working: dict[int, torch.Tensor] = {}
         """Per segment, like `_flats`, the low-precision copies."""
+        self._cast_from: dict[int, int] = {}
+        """Per sharded parameter, the version of the master that its working copy holds."""
         homes: dict[int, list[tuple[nn.Module, str]]] = {}
         for module in model.modules():
             for name, parameter in module._parameters.items():
@@ -117,7 +119,12 @@ class Weights:
         working = (
             slot.parameter for each in self.partition.segments if each.working_dtype for slot in each.bucket.slots
         )
-        return [i for i in working if not isinstance(each := self.parameters[i], ShardedTensor) or each.shard.is_edited]
+        return [
+            index
+            for index in working
+            if not isinstance(each := self.parameters[index], ShardedTensor)
+            or each.shard.version != self._cast_from.get(index)
+        ]
 
     def cast(self, index: int) -> None:
         """Bring this rank's part of a working copy up to date."""
@@ -127,7 +134,7 @@ class Weights:
         # Through `.data`, so that a second forward does not look like an edit to the first one's backward.
         self._working[id(segment)].data[start : start + master.numel()].view(master.shape).copy_(master.detach())
         if isinstance(parameter, ShardedTensor):
-            parameter.shard.is_edited = False
+            self._cast_from[index] = parameter.shard.version
 
     def owned(self, index: int) -> torch.Tensor:
         """The part of a parameter that this rank's optimizer updates, sharing its storage."""
