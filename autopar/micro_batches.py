@@ -1,5 +1,6 @@
 """`train_step`: forward and backward over a batch in pieces, accumulating the gradients."""
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
@@ -8,6 +9,7 @@ import torch
 
 from autopar.capture.call import split_example
 from autopar.capture.nesting import Leaves, flatten, unflatten
+from autopar.capture.python_state import PythonState
 from autopar.errors import AutoparError
 
 if TYPE_CHECKING:
@@ -18,6 +20,10 @@ def train_step(
     model: "ParallelModule", batch: Any, loss_fn: Callable[[Any, Any], torch.Tensor] | None, scaler: Any
 ) -> torch.Tensor:
     engine = model._engine
+    if loss_fn is not None and not callable(loss_fn):
+        raise AutoparError(f"loss_fn={loss_fn!r} is not valid. Give a function of the output and the micro-batch.")
+    if scaler is not None and not hasattr(scaler, "scale"):
+        raise AutoparError(f"scaler={scaler!r} is not valid. Give a torch.amp.GradScaler.")
     pieces = split_batch(batch, engine.resolution.strategy.micro_batches)
     # Every backward is collective, so a rank with fewer samples than micro-batches still has to serve the others.
     rounds = engine.world.roll_call("in train_step", numbers=(len(pieces), 0, 0))[0]
@@ -27,8 +33,9 @@ def train_step(
             piece, weight = pieces[min(index, len(pieces) - 1)]
             is_idle = index >= len(pieces)
             with model.no_sync() if index + 1 < rounds else nullcontext(), _idle(model) if is_idle else nullcontext():
-                args, kwargs = split_example(piece)
-                loss = _loss(model(*args, **kwargs), piece, loss_fn) * weight
+                args, kwargs = split_example(piece) if loss_fn is None else _accepted(model.forward, piece)
+                # `loss_fn` may reach parameters without going through the model, as a weight penalty does.
+                loss = _loss(model(*args, **kwargs), piece, loss_fn) * (0.0 if is_idle else weight)
                 (loss if scaler is None else scaler.scale(loss)).backward()
             total = total if is_idle else total + loss.detach()
     return total
@@ -42,7 +49,7 @@ def split_batch(batch: Any, count: int) -> list[tuple[Any, float]]:
     leaves = Leaves()
     nesting = flatten(batch, leaves, lambda value: None)
     samples = next((len(each) for each in leaves.values if each.ndim), 0)
-    if not samples:
+    if not samples or not (isinstance(batch, torch.Tensor | tuple | list) or hasattr(batch, "keys")):
         raise AutoparError(
             "train_step needs a batch with at least one sample: a tensor, a tuple of arguments or a dict."
         )
@@ -54,6 +61,18 @@ def split_batch(batch: Any, count: int) -> list[tuple[Any, float]]:
     return [
         (unflatten(nesting, row), size / samples) for row, size in zip(zip(*columns, strict=True), sizes, strict=True)
     ]
+
+
+def _accepted(forward: Callable[..., Any], piece: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The arguments for which `forward` has a parameter. The rest, such as labels, are for `loss_fn` alone."""
+    args, kwargs = split_example(piece)
+    parameters = inspect.signature(forward).parameters
+    kinds = [each.kind for each in parameters.values()]
+    if inspect.Parameter.VAR_POSITIONAL not in kinds:
+        args = args[: sum(kind < inspect.Parameter.VAR_POSITIONAL for kind in kinds)]
+    if inspect.Parameter.VAR_KEYWORD not in kinds:
+        kwargs = {name: value for name, value in kwargs.items() if name in parameters}
+    return args, kwargs
 
 
 def _loss(output: Any, piece: Any, loss_fn: Callable[[Any, Any], torch.Tensor] | None) -> torch.Tensor:
@@ -77,12 +96,16 @@ def _loss(output: Any, piece: Any, loss_fn: Callable[[Any, Any], torch.Tensor] |
 
 @contextmanager
 def _idle(model: "ParallelModule") -> Iterator[None]:
-    """A forward and backward that only take part in the collectives: no gradient is added, and no buffer moves."""
-    buffers = [(each, each.clone()) for each in model.buffers()]
+    """A forward and backward that only take part in the collectives: no gradient is added, and no state moves."""
+    state = PythonState(model._engine.model)
+    entries = state.read()
+    buffers = [(each, each.data, each.clone()) for each in model.buffers()]
     model._engine.session.is_idle = True
     try:
         yield
     finally:
         model._engine.session.is_idle = False
-        for buffer, before in buffers:
-            buffer.data.copy_(before)
+        for position in state.changes_since(entries):
+            state.holders[position].write(entries[position])
+        for buffer, data, before in buffers:
+            buffer.data = data.copy_(before)
