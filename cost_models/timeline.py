@@ -23,6 +23,14 @@ Event: TypeAlias = float | Start | Wait
 
 
 @dataclass(frozen=True)
+class Span:
+    stream: Hashable
+    """None for compute."""
+    start: float
+    stop: float
+
+
+@dataclass(frozen=True)
 class Timeline:
     seconds: float
     compute_seconds: float
@@ -33,7 +41,8 @@ class Timeline:
         return self.seconds - self.compute_seconds
 
 
-def simulate(events: Iterable[Event], backend: str) -> Timeline:
+def simulate(events: Iterable[Event], backend: str, spans: list[Span] | None = None) -> Timeline:
+    """When each collective and each stretch of compute runs is appended to `spans`."""
     # Gloo moves bytes with the cores that compute, so only part of a collective runs behind compute for free.
     stolen = 0.5 if backend == "gloo" else 0.0
     now = computing = communicating = 0.0
@@ -42,11 +51,15 @@ def simulate(events: Iterable[Event], backend: str) -> Timeline:
     for event in events:
         if isinstance(event, Start):
             done[event.key] = free[event.stream] = max(now, free.get(event.stream, 0.0)) + event.seconds
+            if spans is not None:
+                spans.append(Span(event.stream, done[event.key] - event.seconds, done[event.key]))
             communicating += event.seconds
             now += stolen * event.seconds
         elif isinstance(event, Wait):
             now = max(now, done[event.key])
         else:
+            if spans is not None:
+                spans.append(Span(None, now, now + event))
             now += event
             computing += event
     return Timeline(now, computing, communicating)
