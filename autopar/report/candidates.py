@@ -1,0 +1,78 @@
+"""What was weighed: whole strategies for a plan, and each pass's alternatives for a compiled program."""
+
+from collections.abc import Sequence
+
+from autopar.ir.listing import format_bytes, format_seconds
+from autopar.passes.order import Outcome
+from autopar.planner.estimator import Estimate
+from autopar.report.markup import Markup, caption, join, table, tag
+from autopar.report.step import KINDS
+
+_OPEN_ROWS, _MOST_ROWS = 10, 200
+_STRATEGY = ("#", "dp", "tp", "ZeRO", "shard size", "partition", "sequence parallel", "recompute", "micro-batches")
+_HEADER = (*_STRATEGY, "step", "tokens/s", "utilisation", "peak", "memory by kind")
+_BAR = 110
+
+
+def strategies(estimates: Sequence[Estimate]) -> Markup:
+    listed = estimates[:_MOST_ROWS]
+    largest_bytes = max(max(each.peak_bytes for each in listed[:_OPEN_ROWS]), listed[0].budget_bytes)
+    rows = [_row(place, each, largest_bytes) for place, each in enumerate(listed, 1)]
+    fitting = sum(each.fits for each in estimates)
+    parts = [
+        caption(
+            f"Within the budget of {format_bytes(listed[0].budget_bytes)} a rank (dashed): {fitting} of "
+            f"{len(estimates)}. The charts below are of the first."
+        ),
+        table(_HEADER, rows[:_OPEN_ROWS], "figures"),
+    ]
+    if rest := rows[_OPEN_ROWS:]:
+        parts.append(tag("details", tag("summary", f"The next {len(rest)}"), table(_HEADER, rest, "figures rest")))
+    return join(parts)
+
+
+def _row(place: int, estimate: Estimate, largest_bytes: int) -> list[str]:
+    strategy, mesh = estimate.strategy, estimate.detail.timing.program.mesh
+    overrides = "\n".join(f"{pattern}: {dict(settings)}" for pattern, settings in strategy.overrides.items())
+    peak = format_bytes(estimate.peak_bytes)
+    return [
+        str(place),
+        str(mesh.size("dp")),
+        str(mesh.tp),
+        tag("abbr", f"{strategy.zero} + overrides", title=overrides) if overrides else str(strategy.zero),
+        str(mesh.shard) if mesh.shard > 1 else "-",
+        strategy.partition if mesh.shard > 1 else "-",
+        "yes" if strategy.sequence_parallel is True and mesh.tp > 1 else "no",
+        strategy.recompute,
+        str(strategy.micro_batches),
+        format_seconds(estimate.step_seconds),
+        f"{estimate.tokens / estimate.step_seconds:,.0f}",
+        f"{estimate.utilisation:.0%}",
+        peak if estimate.fits else tag("span", f"{peak} (over)", class_="over"),
+        _memory_bar(estimate, largest_bytes),
+    ]
+
+
+def _memory_bar(estimate: Estimate, largest_bytes: int) -> Markup:
+    scale, left, parts = (_BAR - 2) / largest_bytes, 0.0, []
+    for kind in KINDS:
+        width = estimate.memory_bytes[kind] * scale
+        parts.append(tag("path", d=f"M{left:.1f} 2h{width:.1f}v10H{left:.1f}Z", class_=kind))
+        left += width
+    budget = estimate.budget_bytes * scale
+    parts.append(tag("line", x1=budget, x2=budget, y1=0, y2=14, class_="budget"))
+    kinds = ", ".join(f"{kind} {format_bytes(estimate.memory_bytes[kind])}" for kind in KINDS)
+    return tag("svg", tag("title", kinds), *parts, width=_BAR, height=14, role="img")
+
+
+def alternatives(outcomes: Sequence[Outcome]) -> Markup:
+    rows = [
+        (outcome.name, each.subject, tag("b", each.choice), "\n".join(each.alternatives))
+        for outcome in outcomes
+        for each in outcome.decisions
+        if each.alternatives
+    ]
+    if not rows:
+        return caption("The strategy left the passes nothing to weigh.")
+    introduction = caption("What the passes weighed, with the predicted cost of each option.")
+    return join((introduction, table(("pass", "decision", "chosen", "weighed"), rows)))
