@@ -82,12 +82,7 @@ class Agreement:
     def _run(self, program: Program, kind: Hashable, accumulating: bool) -> Fitted:
         resolution, world = self.resolution, self.world
         settled, decisions = self._schedules.get(kind, (resolution.settled, None))
-        first = world.rank - resolution.mesh.index("tp", world.rank)
-        outcomes = resolution.run_passes(program, first, settled, self._passes, accumulating)
-        leading = outcomes[-1].program
-        if first != world.rank:
-            settled = replace(settled, schedule=leading.schedule, recomputed=leading.recomputed)
-            outcomes = resolution.run_passes(program, world.rank, settled, self._passes, accumulating)
+        leading, outcomes = resolution.run_for_group(program, world.rank, settled, self._passes, accumulating)
         if decisions is not None:
             outcomes = [
                 replace(each, decisions=decisions) if each.name == _SCHEDULING_PASS else each for each in outcomes

@@ -29,7 +29,8 @@ from autopar.passes.order import PASSES
 from autopar.passes.sharding_partition import UNBALANCED
 from autopar.passes.user_pass.definition import Pass, check_passes, describe_pass
 from autopar.planner.budget import refusal
-from autopar.planner.resolve import Resolution, resolve, with_degrees
+from autopar.planner.degrees import with_degrees
+from autopar.planner.resolve import Resolution, resolve
 from autopar.planner.skeleton import skeleton
 from autopar.planner.workload import fp32_masters
 from autopar.runtime.executable import Session

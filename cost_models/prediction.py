@@ -59,7 +59,7 @@ class CostModel:
         accumulating: bool = False,
         micro_batches: int = 1,
     ) -> None:
-        self.micro_batches = micro_batches
+        self.micro_batches, self.hints = micro_batches, sizes
         self.accumulating = accumulating
         """Whether gradients are already there when forward starts."""
         self.cluster, self.optimizer, self.sizes = cluster, optimizer, Sizes(sizes)
@@ -133,14 +133,12 @@ class Profile:
 
     def _allocations(self, accumulating: bool) -> list[memory.Storage]:
         if accumulating not in self._storages:
-            backend, temporaries = self._costs.cluster.backend, self._costs.optimizer.temporaries
+            backend = self._costs.cluster.backend
             self._storages[accumulating] = memory.storages(
                 self.program, backend, accumulating, self._costs.micro_batches
             )
             if self.program.trains:
-                # On a GPU torch's optimizers update all tensors at once, and on a CPU one at a time.
-                at_once = min(temporaries, 1) * self.state.gradient_bytes
-                nbytes = temporaries * self.state.largest_owned_bytes if backend == "gloo" else at_once
+                nbytes = self._costs.optimizer_scratch_bytes(self.state)
                 self._storages[accumulating].append(memory.Storage(nbytes, "activations", self._end, self._end))
         return self._storages[accumulating]
 

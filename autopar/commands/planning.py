@@ -22,6 +22,7 @@ from autopar.planner.formulas import formulas as formulas_of
 from autopar.planner.offline import passes_for_rank
 from autopar.planner.plan_file import read_strategy, strategy_fields
 from autopar.planner.search import search
+from autopar.planner.workload import Workload
 from autopar.report import write_plan_report, write_program_report
 from autopar.strategy import Strategy
 
@@ -128,13 +129,15 @@ def _defaults(cluster: Cluster) -> dict[str, Any]:
     return {"optimizer": "adamw", "precision": precision if cluster.backend == "nccl" else None}
 
 
-def _estimator(model: str, seq_len: int, cluster: Cluster, strategy: Strategy, global_batch: int | None) -> Estimator:
+def _estimator(
+    model: str, seq_len: int, cluster: Cluster, strategy: Strategy, global_batch: int | None
+) -> Estimator[Workload]:
     return estimator_for(*load_model(model, 1, seq_len, with_weights=False), cluster, strategy, global_batch)
 
 
 def _one(
     fields: dict[str, Any], model: str, cluster: str, global_batch: int | None, seq_len: int, plan_file: Path | None
-) -> tuple[Estimator, Estimate]:
+) -> tuple[Estimator[Workload], Estimate]:
     hardware = Cluster.load(cluster)
     strategy = Strategy(**(strategy_fields(read_strategy(plan_file)) if plan_file else _defaults(hardware)) | fields)
     estimator = _estimator(model, seq_len, hardware, strategy, global_batch)
@@ -142,7 +145,9 @@ def _one(
     return estimator, best_estimate(estimator, strategy, global_batch or least)
 
 
-def _write(estimator: Estimator, estimates: Sequence[Estimate], output: Path | None, html: Path | None) -> None:
+def _write(
+    estimator: Estimator[Workload], estimates: Sequence[Estimate], output: Path | None, html: Path | None
+) -> None:
     if output:
         as_plan(estimates[0]).save(output)
     if html:
@@ -151,7 +156,7 @@ def _write(estimator: Estimator, estimates: Sequence[Estimate], output: Path | N
         write_plan_report(html, type(estimator.workload.model).__name__, estimates, outcomes, note)
 
 
-def _show_table(estimator: Estimator, estimates: Sequence[Estimate]) -> None:
+def _show_table(estimator: Estimator[Workload], estimates: Sequence[Estimate]) -> None:
     model, first = estimator.workload.model, estimates[0]
     count, cluster = sum(each.numel() for each in model.parameters()), first.cluster
     show(

@@ -9,9 +9,9 @@ from torch import nn
 
 from autopar.cost_models.hardware import Cluster
 from autopar.errors import StrategyError
+from autopar.planner.degrees import with_degrees
 from autopar.planner.estimator import Estimate, Estimator
 from autopar.planner.plan_file import write_plan
-from autopar.planner.resolve import with_degrees
 from autopar.planner.search import search
 from autopar.planner.workload import Workload
 from autopar.strategy import Strategy, as_strategy, check_overrides
@@ -43,7 +43,7 @@ def as_plan(found: Estimate) -> Plan:
 
 def estimator_for(
     model: nn.Module, example_inputs: Any, cluster: Any, strategy: Strategy, global_batch: Any
-) -> Estimator:
+) -> Estimator[Workload]:
     hardware = Cluster.load(cluster)
     workload = Workload(model, example_inputs, on_gpu=hardware.backend == "nccl")
     check_overrides(strategy, [name for name, _ in model.named_modules()])
@@ -91,7 +91,7 @@ def estimate(
     )
 
 
-def best_estimate(estimator: Estimator, strategy: Strategy, global_batch: int | None) -> Estimate:
+def best_estimate(estimator: Estimator[Workload], strategy: Strategy, global_batch: int | None) -> Estimate:
     strategy = with_degrees(strategy, estimator.cluster.devices)
     fixed = {each.name: getattr(strategy, each.name) for each in fields(strategy)}
     return search(estimator, global_batch or estimator.workload.samples * (strategy.dp or 1), fixed).ranked[0]

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from torch import fx
@@ -25,11 +25,12 @@ from autopar.passes.bucket_communication.placement import Action, Timing, exchan
 from autopar.passes.context import Context, budget_bytes
 from autopar.passes.order import PASSES
 from autopar.passes.sharding_partition import choose_partition
-from autopar.planner.resolve import mesh_of
+from autopar.planner.degrees import mesh_of
 from autopar.planner.unroll import Unrolling
-from autopar.planner.workload import Workload
+from autopar.planner.workload import GivenTrace, Workload
 from autopar.strategy import Strategy, compute_dtype
 
+Source = TypeVar("Source", bound=Workload | GivenTrace)
 _ALL_RANKS_UP_TO = 16
 
 
@@ -96,10 +97,10 @@ class Detail:
         return int(np.argmax(sum(self.memory_bytes.values())))
 
 
-class Estimator:
+class Estimator(Generic[Source]):
     """Keeps what strategies have in common, since a search prices hundreds of them."""
 
-    def __init__(self, workload: Workload, cluster: Cluster) -> None:
+    def __init__(self, workload: Source, cluster: Cluster) -> None:
         self.workload, self.cluster = workload, cluster
         self._programs: dict[Any, Program] = {}
         self._unrollings: dict[Any, Unrolling] = {}
@@ -107,6 +108,12 @@ class Estimator:
         self._partitions: dict[Any, tuple[Partition, dict[int, ModelState]]] = {}
         self._sizes: dict[Any, int] = {}
         self._schedules: dict[Any, Schedule] = {}
+
+    def on(self, cluster: Cluster) -> "Estimator[Source]":
+        """For more or fewer of the same devices. The local programs do not depend on how many there are."""
+        other = Estimator(self.workload, cluster)
+        other._programs, other._unrollings = self._programs, self._unrollings
+        return other
 
     def costs(self, strategy: Strategy, program: Program) -> CostModel:
         return CostModel(self.cluster, optimizer_cost(strategy.optimizer), program.hints)
@@ -283,5 +290,8 @@ def _memory(
         first = started["reduce", number] if bucket.owner is None else timing.opened(bucket)
         hold("gradients", kept, 0 if accumulating else first, end)
     after = np.append(activations, activations[-1] + costs.optimizer_scratch_bytes(state))
-    lasting = {"weights": np.full(end + 1, state.weight_bytes), "optimizer": np.full(end + 1, state.optimizer_bytes)}
+    lasting = {
+        "weights": np.full(end + 1, state.weight_bytes),
+        "optimizer": np.full(end + 1, state.optimizer_bytes + state.counter_bytes),
+    }
     return lasting | {"activations": after} | {kind: np.cumsum(each)[:-1] for kind, each in changes.items()}

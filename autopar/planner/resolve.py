@@ -1,25 +1,30 @@
 """Settle everything that decides where parameters live: the mesh, the splits, the ZeRO stage and the partition."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cache
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
 
 from autopar.cost_models.hardware import Cluster
-from autopar.cost_models.model_state import model_state
 from autopar.cost_models.optimizers import optimizer_cost
 from autopar.cost_models.prediction import CostModel
-from autopar.errors import StrategyError
 from autopar.ir.listing import format_bytes, format_seconds
 from autopar.ir.mesh import Mesh
 from autopar.ir.program import Program
-from autopar.passes.context import TIE, Context, Decision, Settled, budget_bytes
+from autopar.passes.context import Context, Decision, Settled, budget_bytes
 from autopar.passes.order import Outcome, run_passes
 from autopar.passes.user_pass.definition import Pass
+from autopar.planner.degrees import mesh_of
+from autopar.planner.estimator import Estimate, Estimator
+from autopar.planner.search import search
+from autopar.planner.workload import GivenTrace
 from autopar.strategy import Strategy
 
 # Without a trace the activations are unknown, so model state may take only this share of the memory.
 _STATE_SHARE_UNTRACED = 0.5
+_SEARCHED = {
+    "zero": ("sharding_partition", "ZeRO stage"),
+    "sequence_parallel": ("sequence_parallel", "sequence parallelism"),
+}
+"""The fields that the search settles, with the pass that reports each and its title there."""
 _DECIDED_ONCE = ("tensor_parallel", "sharding_partition")
 
 
@@ -46,94 +51,59 @@ class Resolution:
         outcomes = run_passes(replace(program, mesh=self.mesh, rank=rank), context, passes)
         return [replace(each, decisions=self.decisions.get(each.name, ()) + each.decisions) for each in outcomes]
 
-
-def with_degrees(strategy: Strategy, world_size: int) -> Strategy:
-    if world_size % strategy.tp:
-        raise StrategyError(
-            f"tp={strategy.tp} does not fit a world of {world_size} rank(s). Use tp={_divisors(world_size)}, "
-            f"or start {strategy.tp} ranks with torchrun --nproc-per-node {strategy.tp}."
-        )
-    dp = world_size // strategy.tp
-    if strategy.dp not in (None, dp):
-        raise StrategyError(
-            f"dp={strategy.dp} with tp={strategy.tp} does not fit a world of {world_size} rank(s). Use dp={dp}, leave "
-            f"dp out, or start as many ranks as dp times tp with torchrun --nproc-per-node."
-        )
-    shard_size = strategy.shard_size or dp
-    if dp % shard_size:
-        raise StrategyError(f"shard_size={shard_size} does not divide dp={dp}. Use one of {_divisors(dp)}.")
-    sequence_parallel = strategy.tp > 1 and strategy.sequence_parallel
-    return replace(strategy, dp=dp, shard_size=shard_size, sequence_parallel=sequence_parallel)
-
-
-def mesh_of(strategy: Strategy) -> Mesh:
-    """For a strategy that has its degrees and its stage."""
-    assert strategy.dp and strategy.shard_size
-    is_sharded = strategy.zero or any(each.get("zero") for each in strategy.overrides.values())
-    shard = strategy.shard_size if is_sharded else 1
-    return Mesh(strategy.dp // shard, shard, strategy.tp)
-
-
-def _divisors(number: int) -> str:
-    return ", ".join(str(each) for each in range(1, number + 1) if number % each == 0)
+    def run_for_group(
+        self, program: Program, rank: int, settled: Settled, passes: Sequence[Pass] = (), accumulating: bool = False
+    ) -> tuple[Program, list[Outcome]]:
+        """The program of the first rank of a tensor-parallel group, which decides for it, and the outcomes for `rank`."""
+        first = rank - self.mesh.index("tp", rank)
+        outcomes = self.run_passes(program, first, settled, passes, accumulating)
+        leading = outcomes[-1].program
+        if first != rank:
+            settled = replace(settled, schedule=leading.schedule, recomputed=leading.recomputed)
+            outcomes = self.run_passes(program, rank, settled, passes, accumulating)
+        return leading, outcomes
 
 
 def resolve(strategy: Strategy, program: Program, cluster: Cluster, passes: Sequence[Pass] = ()) -> Resolution:
     """`strategy` has its degrees. `program` is a trace of the example inputs, or else a skeleton."""
-    traced = program.is_traced
-    budget = budget_bytes(strategy, cluster) * (1 if traced else _STATE_SHARE_UNTRACED)
-    decisions: dict[str, Decision] = {}
-
-    @cache
-    def attempt(candidate: Strategy) -> tuple[Resolution, Program]:
-        return _attempt(candidate, program, cluster, passes if traced else ())
-
-    def choose(subject: str, options: Mapping[Any, Strategy]) -> tuple[Any, Decision]:
-        """The fastest option that fits. They are listed from the least memory to the most, and the first wins a tie."""
-        costs = {option: _price(*attempt(candidate)) for option, candidate in options.items()}
-        fitting = {option: seconds for option, (seconds, peak) in costs.items() if peak <= budget}
-        fast = (option for option, seconds in fitting.items() if seconds <= min(fitting.values()) * (1 + TIE))
-        choice = next(fast, min(costs, key=lambda option: costs[option][1]))
-        weighed = "; ".join(
-            f"{option}: {format_seconds(seconds)}, {format_bytes(peak)}{'' if peak <= budget else ' (does not fit)'}"
-            for option, (seconds, peak) in sorted(costs.items())
-        )
-        return choice, Decision(subject, f"{choice}{'' if traced else ' (priced without activations)'}", (weighed,))
-
     if strategy.zero == "auto" and strategy.shard_size == 1:
         strategy = replace(strategy, zero=0)
-    if strategy.sequence_parallel == "auto":
-        trial = replace(strategy, zero=2) if strategy.zero == "auto" else strategy
-        options = {flag: replace(trial, sequence_parallel=flag) for flag in (True, False)}
-        flag, decisions["sequence_parallel"] = choose("sequence parallelism", options)
-        strategy = replace(strategy, sequence_parallel=flag)
-    if strategy.zero == "auto":
-        stages = {stage: replace(strategy, zero=stage) for stage in (3, 2, 1, 0)}
-        stage, decisions["sharding_partition"] = choose("ZeRO stage", stages)
-        strategy = stages[stage]
-    resolution = attempt(strategy)[0]
-    leading = {name: (decision, *resolution.decisions.get(name, ())) for name, decision in decisions.items()}
-    return replace(resolution, decisions=resolution.decisions | leading)
-
-
-def _attempt(
-    strategy: Strategy, program: Program, cluster: Cluster, passes: Sequence[Pass]
-) -> tuple[Resolution, Program]:
-    draft = Resolution(strategy, cluster, mesh_of(strategy), Settled(), {})
-    outcomes = draft.run_passes(program, 0, Settled(), passes)
+    decisions: dict[str, tuple[Decision, ...]] = {}
+    if open_fields := [name for name in _SEARCHED if getattr(strategy, name) == "auto"]:
+        ranked = _search(strategy, program, cluster)
+        strategy = replace(strategy, **{name: getattr(ranked[0].strategy, name) for name in open_fields})
+        decisions = {_SEARCHED[name][0]: (_decision(name, ranked, program),) for name in open_fields}
+    draft = Resolution(strategy, cluster, mesh_of(strategy), Settled(), decisions)
+    outcomes = draft.run_passes(program, 0, Settled(), passes if program.is_traced else ())
     final = outcomes[-1].program
     assert final.partition
     return replace(
         draft,
         strategy=replace(strategy, partition=final.partition.kind),
         settled=Settled(final.splits, final.partition),
-        decisions={each.name: each.decisions for each in outcomes if each.name in _DECIDED_ONCE},
-    ), final
+        decisions=decisions | {each.name: each.decisions for each in outcomes if each.name in _DECIDED_ONCE},
+    )
 
 
-def _price(resolution: Resolution, program: Program) -> tuple[float, int]:
-    """Rank 0's step time, and its peak with the model state of the heaviest rank."""
-    costs = resolution.costs(program)
-    prediction = costs.predict(program)
-    heaviest = max(model_state(program, costs.optimizer, index).total_bytes for index in range(program.mesh.shard))
-    return prediction.step_seconds, prediction.peak_bytes + heaviest - prediction.state.total_bytes
+def _search(strategy: Strategy, program: Program, cluster: Cluster) -> list[Estimate]:
+    """The planner's search, with the mesh and the batch as the user has them."""
+    budget = budget_bytes(strategy, cluster) * (1 if program.is_traced else _STATE_SHARE_UNTRACED)
+    fixed = {each.name: getattr(strategy, each.name) for each in fields(strategy)} | {
+        "memory_budget": max(1, int(budget))
+    }
+    estimator, global_batch = Estimator(GivenTrace(program), cluster), (strategy.dp or 1) * strategy.micro_batches
+    if strategy.recompute == "auto":
+        ranked = search(estimator, global_batch, fixed | {"recompute": "none"}).ranked
+        if all(each.fits for each in ranked) or not program.is_traced:
+            return ranked
+    return search(estimator, global_batch, fixed).ranked
+
+
+def _decision(name: str, ranked: list[Estimate], program: Program) -> Decision:
+    best = {getattr(each.strategy, name): each for each in reversed(ranked)}
+    weighed = "; ".join(
+        f"{value}: {format_seconds(each.step_seconds)}, {format_bytes(each.peak_bytes)}{'' if each.fits else ' (does not fit)'}"
+        for value, each in sorted(best.items())
+    )
+    basis = "" if program.is_traced else " (priced without activations)"
+    return Decision(_SEARCHED[name][1], f"{getattr(ranked[0].strategy, name)}{basis}", (weighed,))

@@ -7,8 +7,8 @@ from typing import Any
 
 from autopar.errors import StrategyError
 from autopar.passes.context import TIE, budget_bytes
+from autopar.planner.degrees import divisors, with_degrees
 from autopar.planner.estimator import Estimate, Estimator
-from autopar.planner.resolve import with_degrees
 from autopar.strategy import Strategy, compute_dtype
 
 _MODES = ("none", "selective", "full")
@@ -55,15 +55,15 @@ def search(
 
     for seconds, nbytes, strategy in sorted(bounded, key=lambda each: each[:2]):
         # Each degree and stage keeps its own best, so that the table can show why the obvious alternatives lose.
-        family, fastest = (strategy.tp, strategy.zero), min(best.values(), default=float("inf"))
+        family, fastest = _family(strategy), min(best.values(), default=float("inf"))
         bar = best.get(family, float("inf")) if len(estimates) < _MOST_ESTIMATES else fastest
         is_promising = seconds < fastest * (1 - TIE) or (family not in best and seconds < bar)
         if nbytes <= budget and is_promising and (found := price(strategy)).fits:
             best[family] = min(found.step_seconds, best.get(family, float("inf")))
-    for family in {(each.tp, each.zero) for _, _, each in bounded} - {
-        (each.strategy.tp, each.strategy.zero) for each in estimates if each.fits
+    for family in {_family(each) for _, _, each in bounded} - {
+        _family(each.strategy) for each in estimates if each.fits
     }:
-        price(min((each for each in bounded if (each[2].tp, each[2].zero) == family), key=lambda each: each[1])[2])
+        price(min((each for each in bounded if _family(each[2]) == family), key=lambda each: each[1])[2])
     if best:
         leader = min((each for each in estimates if each.fits), key=lambda each: each.step_seconds).strategy
         if "recompute" not in pinned and leader.recompute != "none":
@@ -78,15 +78,15 @@ def search(
     return Found(ranked, list(dict.fromkeys(refused)))
 
 
-def _divisors(number: int) -> list[int]:
-    return [each for each in range(1, number + 1) if number % each == 0]
+def _family(strategy: Strategy) -> tuple[Any, ...]:
+    return strategy.tp, strategy.sequence_parallel, strategy.zero
 
 
 def _meshes(estimator: Estimator, base: Strategy, pinned: set[str], global_batch: int) -> Iterator[Strategy]:
     """Tensor parallelism stays inside a node, unless the batch is too small for that."""
     cluster = estimator.cluster
     degrees = (
-        [base.tp] if "tp" in pinned else [cluster.devices // base.dp or 1] if base.dp else _divisors(cluster.devices)
+        [base.tp] if "tp" in pinned else [cluster.devices // base.dp or 1] if base.dp else divisors(cluster.devices)
     )
     if base.shard_size and len(degrees) > 1:
         degrees = [tp for tp in degrees if cluster.devices // tp % base.shard_size == 0] or degrees[:1]
@@ -119,7 +119,7 @@ def _bounded(
         if "micro_batches" in pinned
         else [
             replica_batch // each
-            for each in _divisors(replica_batch)
+            for each in divisors(replica_batch)
             if each <= 4 or each & (each - 1) == 0 or each == replica_batch
         ]
     )

@@ -13,6 +13,7 @@ import sympy
 from autopar.cost_models import memory
 from autopar.cost_models.compute import work
 from autopar.cost_models.prediction import CostModel
+from autopar.cost_models.scratch import kernel_scratch_bytes
 from autopar.ir import ops
 from autopar.ir.collectives import collective
 from autopar.ir.facts import Phase, facts
@@ -111,7 +112,10 @@ class Unrolling:
         """Per position, everything alive other than model state and buckets."""
         live = np.array(memory.live_bytes(self._activations, len(self.nodes), costs.sizes)[:-1], dtype=np.int64)
         unrolled = np.cumsum(np.diff(live, prepend=0)[self.origins])
-        return np.maximum(unrolled, 0)
+        scratch = np.array(
+            [kernel_scratch_bytes(node, costs.cluster, costs.sizes) for node in self.nodes], dtype=np.int64
+        )
+        return np.maximum(unrolled, 0) + scratch[self.origins]
 
     def activations_at(self, position: int) -> Any:
         """The same at one position, as an expression of the symbolic sizes."""

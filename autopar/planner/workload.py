@@ -28,6 +28,17 @@ class Traced:
     """Of the whole model."""
 
 
+@dataclass(frozen=True)
+class GivenTrace:
+    """A workload of which there is one trace already, at the only batch size that will be asked for."""
+
+    program: Program
+    tokens_per_sample: int = 1
+
+    def at(self, samples: int, dtype: torch.dtype | None, whole: bool = False) -> Traced:
+        return Traced(self.program, [], self.program.parameters)
+
+
 class Workload:
     def __init__(self, model: nn.Module, example_inputs: Any, on_gpu: bool) -> None:
         if not isinstance(model, nn.Module) or hasattr(model, "_engine"):

@@ -12,7 +12,8 @@ from autopar import Cluster, Pass, Strategy
 from autopar.ir import ops
 from autopar.ir.facts import facts
 from autopar.ir.listing import listing
-from autopar.planner.resolve import resolve, with_degrees
+from autopar.planner.degrees import with_degrees
+from autopar.planner.resolve import resolve
 from tests.contract.test_refusals import refuse_compile
 from tests.passes.programs import from_zoo
 from tests.support.zoo import ZOO, loss_of
