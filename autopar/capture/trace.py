@@ -17,6 +17,7 @@ from autopar.capture.nesting import Constant, Leaves, Nesting, flatten, is_atten
 from autopar.capture.python_state import PythonState
 from autopar.capture.randomness import Generators
 from autopar.capture.recorder import Recorder
+from autopar.capture.simplify import simplify
 from autopar.capture.user_code import is_model_code, is_users
 from autopar.errors import AutoparError, CaptureError
 from autopar.ir import ops
@@ -166,7 +167,7 @@ class _Attempt:
                 renames[expression] = sympy.Symbol(name, integer=True, positive=True)
                 symbols.append(Symbol(renames[expression], tensor, dim, call.tensors[tensor].shape[dim]))
         graph = build_graph(records, self.names, lambda each: self.shape_env.replace(each).xreplace(renames))
-        program = Program(graph, describe_parameters(self.model), tuple(symbols), expected)
+        program = Program(simplify(graph), describe_parameters(self.model), tuple(symbols), expected)
         code = self.shape_env.produce_guards_expression(
             [each[0] for each in self.symbols.values()], ignore_static=False
         )

@@ -17,8 +17,8 @@ from autopar.ir.facts import Placement, facts
 from autopar.ir.program import Program
 from autopar.passes.context import Context
 from autopar.passes.tensor_parallel.classes import choose_splits, gathered_pieces
+from autopar.passes.tensor_parallel.key_heads import repeat_key_heads
 from autopar.passes.tensor_parallel.local_graph import LocalGraph
-from autopar.passes.tensor_parallel.normalise import normalise
 from autopar.passes.tensor_parallel.propagation import propagate, upstream
 from autopar.passes.tensor_parallel.rules import Rules, Way
 
@@ -32,7 +32,7 @@ def tensor_parallel(program: Program, context: Context) -> Program:
                 f"The model draws from its own torch.Generator ({facts(node).source}), which may differ between "
                 "tensor-parallel ranks. Use the default generator, or tp=1."
             )
-    program = normalise(program)
+    program = repeat_key_heads(program)
     splits = context.settled.splits or choose_splits(program, context)
     rules, weights = Rules(program), program.placeholders("parameter")
     given: dict[fx.Node, Way] = {

@@ -1,8 +1,7 @@
-"""Remove what would needlessly stop a split, without changing any result."""
+"""Repeat the key heads of fused attention where there are too few for every rank to have whole ones."""
 
 import operator
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import fx
@@ -16,50 +15,16 @@ from autopar.passes.tensor_parallel.signatures import shape
 aten = torch.ops.aten
 
 
-def normalise(program: Program) -> Program:
+def repeat_key_heads(program: Program) -> Program:
     builder = Builder()
-    casts: dict[Any, fx.Node] = {}
     for node in program.nodes:
-        name = ops.name_of(node)
-        if name in ("slice", "slice_backward") and shape(node) == shape(node.args[0]):
-            builder.copies[node] = builder.copies[ops.operand(node)]
-        elif name == "clone" and _is_needless_copy(node):
-            # Dropout that is off traces as a copy, which backward would keep beside the original.
-            builder.copies[node] = builder.copies[ops.operand(node)]
-        elif name == "cat":
-            _copy_cat(builder, node)
-        elif name == "_to_copy":
-            # Autocast casts one input anew for each of Q, K and V, and each cast would be gathered.
-            key = (builder.copies[ops.operand(node)], facts(node).phase, *node.kwargs.items())
-            builder.copies[node] = casts[key] = casts.get(key) or builder.copy(node)
-        elif _repeats(node, program.mesh.tp) > 1:
+        if _repeats(node, program.mesh.tp) > 1:
             _copy_attention(builder, node, _repeats(node, program.mesh.tp))
         elif node.target is operator.getitem and _is_grouped_gradient(node, program.mesh.tp):
             _copy_grouped_gradient(builder, node, _repeats(ops.operand(node), program.mesh.tp))
         else:
             builder.copy(node)
     return replace(program, graph=builder.finish())
-
-
-def _is_needless_copy(node: fx.Node) -> bool:
-    """A buffer or an input may be overwritten before backward reads it, so its copy stays."""
-    return not node.kwargs and ops.view_base(ops.operand(node)).op != "placeholder" and not _is_handed_out(node)
-
-
-def _is_handed_out(node: fx.Node) -> bool:
-    """Whether the node's storage leaves the graph, where sharing it with another tensor would show."""
-    return any(user.target in ops.EFFECTS or (ops.is_view(user) and _is_handed_out(user)) for user in node.users)
-
-
-def _copy_cat(builder: Builder, node: fx.Node) -> None:
-    """An empty cache is a tensor of shape [0], which `cat` accepts beside any other."""
-    kept = [builder.copies[each] for each in ops.literal(node, 0) if shape(each) != (0,)]
-    if len(kept) == 1 and facts(kept[0]).value == facts(node).value and ops.view_base(kept[0]).op != "placeholder":
-        builder.copies[node] = kept[0]
-    elif kept and all(facts(each).value.dtype == facts(node).value.dtype for each in kept):
-        builder.copy(node).update_arg(0, kept)
-    else:
-        builder.copy(node)
 
 
 def _repeats(node: fx.Node, ranks: int) -> int:

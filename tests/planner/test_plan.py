@@ -1,0 +1,148 @@
+from functools import cache
+
+import pytest
+import sympy
+import torch
+from torch import nn
+
+import autopar
+from autopar.planner.formulas import formulas
+from autopar.planner.offline import passes_for_rank
+from autopar.planner.shallow import find_stacks
+from autopar.planner.workload import Workload
+from tests.support.reference import check_training
+from tests.support.zoo import HIDDEN, ZOO, GptBlock
+
+DEPTH = 7
+
+
+class Deep(nn.Module):
+    def __init__(self, depth=DEPTH):
+        super().__init__()
+        self.embedding = nn.Embedding(256, HIDDEN)
+        self.blocks = nn.ModuleList(GptBlock(0.0) for _ in range(depth))
+        self.head = nn.Linear(HIDDEN, 256)
+
+    def forward(self, tokens):
+        x = self.embedding(tokens)
+        for block in self.blocks:
+            x = block(x)
+        return nn.functional.cross_entropy(self.head(x).flatten(0, 1), tokens.flatten())
+
+
+class Counted(Deep):
+    def forward(self, tokens):
+        x = self.embedding(tokens)
+        for index in range(DEPTH):
+            x = self.blocks[index](x)
+        return self.head(x).square().mean()
+
+
+def on_meta(cls=Deep):
+    with torch.device("meta"):
+        return cls()
+
+
+def tokens(size=4, length=64):
+    return torch.zeros(size, length, dtype=torch.long)
+
+
+@cache
+def whole_workload():
+    return Workload(on_meta(), tokens(), on_gpu=True)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"zero": 3, "partition": "even", "recompute": "full"},
+        {"zero": 2, "partition": "construction", "recompute": "none", "tp": 2, "sequence_parallel": True},
+        pytest.param({"zero": 0, "recompute": "selective", "precision": "bf16"}, marks=pytest.mark.wide),
+        pytest.param({"zero": 1, "shard_size": 2, "recompute": "none", "micro_batches": 2}, marks=pytest.mark.wide),
+        pytest.param(
+            {"zero": 3, "recompute": "none", "overrides": {"blocks.[0-2]": {"zero": 2}}}, marks=pytest.mark.wide
+        ),
+    ],
+    ids=str,
+)
+def test_estimate_from_three_blocks_matches_the_passes_at_full_depth(fields):
+    plan = autopar.estimate(on_meta(), fields, tokens(), cluster="4xa100-80gb")
+    predictions = []
+    for rank in range(0, 4, plan.strategy.tp):
+        resolution, outcomes = passes_for_rank(whole_workload(), plan._estimate, rank, whole=True)
+        predictions.append(resolution.costs(outcomes[-1].program).predict(outcomes[-1].program))
+    peak = max(each.peak_bytes for each in predictions)
+    assert 0.995 * peak <= plan.peak_bytes <= 1.03 * peak
+    if plan.strategy.micro_batches == 1:
+        assert plan.step_seconds == pytest.approx(predictions[0].step_seconds, rel=0.02)
+
+
+def test_only_three_blocks_are_traced_and_the_model_is_left_whole():
+    model = on_meta()
+    traced = Workload(model, tokens(), on_gpu=False).at(4, None)
+    assert [(each.path, each.depth) for each in traced.stacks] == [("blocks", DEPTH)]
+    assert {each.name.split(".")[1] for each in traced.program.parameters if "blocks" in each.name} == {"0", "1", "2"}
+    assert len(model.blocks) == DEPTH and len(traced.parameters) == len(list(model.parameters()))
+
+
+def test_model_that_counts_on_its_depth_is_traced_whole():
+    traced = Workload(on_meta(Counted), tokens(), on_gpu=False).at(4, None)
+    assert traced.stacks == [] and traced.program.parameters == traced.parameters
+
+
+def test_shared_blocks_are_not_shortened():
+    assert find_stacks(nn.Sequential(*[GptBlock(0.0)] * 5)) == []
+
+
+def test_plans_are_ranked_and_respect_pins_and_the_budget():
+    roomy = autopar.estimate(on_meta(), {"zero": 0, "recompute": "none"}, tokens(), cluster="4xa100")
+    budget = roomy.peak_bytes // 2
+    plans = autopar.plan(
+        on_meta(), tokens(), cluster="4xa100", global_batch=16, fixed={"tp": 1, "memory_budget": budget}
+    )
+    fitting = [each for each in plans if each.fits]
+    assert fitting and plans[: len(fitting)] == fitting
+    assert [each.step_seconds for each in fitting] == sorted(each.step_seconds for each in fitting)
+    assert all(each.strategy.tp == 1 and each.fits == (each.peak_bytes <= budget) for each in plans)
+
+
+def test_formulas_give_the_estimate_at_another_length_and_the_longest_that_fits():
+    fields = {"zero": 2, "recompute": "none", "precision": "bf16", "memory_budget": "20MB", "bucket_mb": 0.05}
+
+    def at(length):
+        return autopar.estimate(on_meta(), fields, tokens(length=length), cluster="2xa100")
+
+    found = formulas(at(64)._estimate)
+    longest = found.largest("seq")
+    sizes = {each: longest if each.name == "seq" else value for each, value in found.sizes.items()}
+    assert float(sympy.sympify(found.peak_bytes).xreplace(sizes)) == pytest.approx(at(longest).peak_bytes, rel=0.01)
+    assert at(longest).fits and not at(longest + longest // 20).fits
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"global_batch": 0}, "global_batch"),
+        ({"global_batch": 6, "fixed": {"tp": 1}}, "multiple of dp"),
+        ({"global_batch": 8, "fixed": {"zeor": 2}}, "Did you mean 'zero'"),
+        ({"global_batch": 8, "fixed": {"tp": 3}}, "tp=3"),
+    ],
+)
+def test_bad_requests_are_refused(options, message):
+    with pytest.raises(autopar.AutoparError, match=message):
+        autopar.plan(on_meta(), tokens(), cluster="4xa100", **options)
+
+
+def test_compile_runs_a_saved_plan_unchanged(ranks, tmp_path):
+    workload = ZOO["mlp"]
+    best = autopar.plan(workload.model(), workload.batch(), cluster="2xcpu", global_batch=6, fixed={"tp": 1})[0]
+    best.save(tmp_path / "plan.json")
+    assert ranks.run(2, check_training, "mlp", str(tmp_path / "plan.json"), strategy_of) == [best.strategy] * 2
+
+
+def strategy_of(run):
+    optimizer = torch.optim.SGD(run.model.parameters(), lr=0.1)
+    for rank in run.turns():
+        run.backward(run.loss(0, rank))
+    run.update(optimizer)
+    return getattr(run.model, "strategy", None)
