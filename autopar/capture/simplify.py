@@ -31,7 +31,7 @@ def simplify(graph: fx.Graph) -> fx.Graph:
 
 
 def _copied(node: fx.Node) -> fx.Node | None:
-    """The value that the node merely repeats: a slice of everything, dropout that is off, a join with an empty cache."""
+    """What the node merely repeats: a slice of everything, dropout that is off, a join with an empty cache."""
     name = ops.name_of(node)
     if name in ("slice", "slice_backward") or (name == "clone" and not node.kwargs):
         sources = [ops.operand(node)]

@@ -9,7 +9,7 @@ from autopar.capture.call import split_example
 from autopar.errors import AutoparError
 from autopar.passes.order import PASSES
 from autopar.passes.user_pass.definition import Pass, check_passes
-from autopar.planner.resolve import with_degrees
+from autopar.planner.degrees import with_degrees
 from autopar.strategy import Strategy, as_strategy
 from autopar.verification.check import check_rank
 from autopar.verification.launch import run_on_ranks
