@@ -106,7 +106,9 @@ class Unrolling:
                 for node in self.nodes
             ]
         )
-        return computing[self.origins], waiting[self.origins]
+        # Gradients that are summed over the sequence are all written at the very end, so there the blocks coincide.
+        writes = np.bincount(np.array(list(self.finished.values()), dtype=int) - 1, minlength=len(self.origins))
+        return computing[self.origins] * np.maximum(writes, 1), waiting[self.origins]
 
     def activation_bytes(self, costs: CostModel) -> np.ndarray:
         """Per position, everything alive other than model state and buckets."""
@@ -116,6 +118,12 @@ class Unrolling:
             [kernel_scratch_bytes(node, costs.cluster, costs.sizes) for node in self.nodes], dtype=np.int64
         )
         return np.maximum(unrolled, 0) + scratch[self.origins]
+
+    def kept_per_block(self) -> Any:
+        """The bytes that each repetition of the first stack's middle block keeps for backward, as an expression."""
+        span = next(each.span for each in self._periods if each.phase == "forward")
+        backward = len(self.program.phase("forward"))
+        return sympy.Add(*(each.nbytes for each in self._activations if each.first in span and each.last >= backward))
 
     def activations_at(self, position: int) -> Any:
         """The same at one position, as an expression of the symbolic sizes."""
