@@ -22,6 +22,7 @@ from autopar.ir.program import Program
 from autopar.passes.dumps import write_dumps
 from autopar.passes.order import Outcome
 from autopar.planner.skeleton import skeleton
+from autopar.report import write_program_report
 from autopar.runtime.executable import Executable, Session
 from autopar.strategy import Strategy, compute_dtype
 from autopar.torch_private import gradient_hooks
@@ -139,7 +140,9 @@ class Engine:
             self._explained = fitted.outcomes
             if self._dump_dir and self.world.rank == 0:
                 summary = headline(type(self.model).__name__, fitted.outcomes, self.resolution)
-                write_dumps(self._dump_dir, summary, fitted.outcomes, self.resolution.costs(traced.program))
+                costs, budget_bytes = self.resolution.costs(traced.program), self._agreement.budget_bytes
+                write_dumps(self._dump_dir, summary, fitted.outcomes, costs)
+                write_program_report(self._dump_dir / "report.html", summary, fitted.outcomes, costs, budget_bytes)
         return compiled
 
     @property

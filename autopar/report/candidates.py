@@ -1,12 +1,15 @@
 """What was weighed: whole strategies for a plan, and each pass's alternatives for a compiled program."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 from autopar.ir.listing import format_bytes, format_seconds
 from autopar.passes.order import Outcome
 from autopar.planner.estimator import Estimate
+from autopar.report.drawing import legend
 from autopar.report.markup import Markup, caption, join, table, tag
 from autopar.report.step import KINDS
+from autopar.strategy import Strategy
 
 _OPEN_ROWS, _MOST_ROWS = 10, 200
 _STRATEGY = ("#", "dp", "tp", "ZeRO", "shard size", "partition", "sequence parallel", "recompute", "micro-batches")
@@ -25,7 +28,10 @@ def strategies(estimates: Sequence[Estimate]) -> Markup:
             f"{len(estimates)}. The charts below are of the first."
         ),
         table(_HEADER, rows[:_OPEN_ROWS], "figures"),
+        legend((kind, kind) for kind in KINDS if any(each.memory_bytes.get(kind) for each in listed)),
     ]
+    if any(each.strategy.overrides for each in listed):
+        parts.append(caption("ZeRO “3 (2 in 4)” is stage 3 with stage 2 in 4 overrides. Point at it to list them."))
     if rest := rows[_OPEN_ROWS:]:
         parts.append(tag("details", tag("summary", f"The next {len(rest)}"), table(_HEADER, rest, "figures rest")))
     return join(parts)
@@ -39,7 +45,7 @@ def _row(place: int, estimate: Estimate, largest_bytes: int) -> list[str]:
         str(place),
         str(mesh.size("dp")),
         str(mesh.tp),
-        tag("abbr", f"{strategy.zero} + overrides", title=overrides) if overrides else str(strategy.zero),
+        tag("abbr", _stages(strategy), title=overrides) if overrides else str(strategy.zero),
         str(mesh.shard) if mesh.shard > 1 else "-",
         strategy.partition if mesh.shard > 1 else "-",
         "yes" if strategy.sequence_parallel is True and mesh.tp > 1 else "no",
@@ -53,21 +59,28 @@ def _row(place: int, estimate: Estimate, largest_bytes: int) -> list[str]:
     ]
 
 
+def _stages(strategy: Strategy) -> str:
+    stages = Counter(each["zero"] for each in strategy.overrides.values() if "zero" in each)
+    exceptions = ", ".join(f"{stage} in {count}" for stage, count in sorted(stages.items()))
+    return f"{strategy.zero} ({exceptions or 'overrides'})"
+
+
 def _memory_bar(estimate: Estimate, largest_bytes: int) -> Markup:
     scale, left, parts = (_BAR - 2) / largest_bytes, 0.0, []
-    for kind in KINDS:
+    held = [kind for kind in KINDS if estimate.memory_bytes.get(kind)]
+    for kind in held:
         width = estimate.memory_bytes[kind] * scale
         parts.append(tag("path", d=f"M{left:.1f} 2h{width:.1f}v10H{left:.1f}Z", class_=kind))
         left += width
     budget = estimate.budget_bytes * scale
     parts.append(tag("line", x1=budget, x2=budget, y1=0, y2=14, class_="budget"))
-    kinds = ", ".join(f"{kind} {format_bytes(estimate.memory_bytes[kind])}" for kind in KINDS)
+    kinds = ", ".join(f"{kind} {format_bytes(estimate.memory_bytes[kind])}" for kind in held)
     return tag("svg", tag("title", kinds), *parts, width=_BAR, height=14, role="img")
 
 
 def alternatives(outcomes: Sequence[Outcome]) -> Markup:
     rows = [
-        (outcome.name, each.subject, tag("b", each.choice), "\n".join(each.alternatives))
+        (outcome.name, each.subject, tag("b", each.choice), "\n".join(each.alternatives).replace("; ", "\n"))
         for outcome in outcomes
         for each in outcome.decisions
         if each.alternatives

@@ -29,6 +29,7 @@ td { white-space: pre-line; }
 .figures th, .figures td { text-align: right; }
 .figures td { white-space: nowrap; }
 .figures:not(.rest) tbody tr:first-child { background: var(--panel); font-weight: 600; }
+.figures svg { vertical-align: middle; }
 .over { color: var(--bad); }
 svg.chart { display: block; width: 100%; min-width: 720px; }
 svg text { fill: var(--faint); font-size: 13px; }
@@ -47,6 +48,7 @@ svg path { fill: var(--colour); }
 .gradients, .update { --colour: var(--green); }
 .activations { --colour: var(--amber); }
 .communication { --colour: var(--violet); }
+.scratch { --colour: var(--faint); }
 .exposed { --colour: var(--bad); }
 details { border-bottom: 1px solid var(--rule); padding: 7px 0; }
 summary { cursor: pointer; }

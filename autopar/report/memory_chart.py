@@ -15,14 +15,15 @@ _FAR = 4
 
 
 def memory_chart(step: Step, budget_bytes: int, whose: str) -> Markup:
-    totals = np.sum([step.memory_bytes[kind] for kind in KINDS], axis=0)
+    kinds = [kind for kind in KINDS if np.any(step.memory_bytes.get(kind, 0))]
+    totals = np.sum(list(step.memory_bytes.values()), axis=0)
     peak, end = int(np.argmax(totals)), len(totals) - 1
     shown = [*heaviest_per_column(totals[:end], COLUMNS), end]
     edges = [*np.linspace(LEFT, _UPDATE, len(shown)), RIGHT]
     is_near = budget_bytes <= _FAR * totals[peak]
     top_bytes = 1.08 * max(totals[peak], budget_bytes if is_near else 1)
     scale = (_BOTTOM - TOP) / top_bytes
-    layers = {kind: step.memory_bytes[kind][shown] for kind in KINDS}
+    layers = {kind: step.memory_bytes[kind][shown] for kind in kinds}
     parts = [byte_axis(top_bytes, _BOTTOM), stacked(layers, edges, _BOTTOM, scale)]
 
     columns = sum(position < step.forward_stop for position in shown)
@@ -32,21 +33,22 @@ def memory_chart(step: Step, budget_bytes: int, whose: str) -> Markup:
             parts.append(tag("line", x1=left, x2=left, y1=TOP, y2=_BOTTOM + 18, class_="divide"))
             parts.append(label(phase, (left + right) / 2, _BOTTOM + 18))
 
-    budget = f"budget {format_bytes(budget_bytes)}"
+    # The default budget follows the device's free memory, so a distant one would only make two runs' pages differ.
+    verdict = f"less than 1/{_FAR} of the budget, which lies above the chart"
     if is_near:
+        budget, spare = f"budget {format_bytes(budget_bytes)}", budget_bytes - int(totals[peak])
+        verdict = f"{format_bytes(abs(spare))} {'under' if spare >= 0 else 'over'} the budget"
         y = _BOTTOM - budget_bytes * scale
         parts.append(tag("line", x1=LEFT, x2=RIGHT, y1=y, y2=y, class_="budget"))
-    parts.append(label(f"- - {budget}" if is_near else f"↑ {budget}, above this chart", LEFT, TOP - 8, "start", "over"))
+        parts.append(label(budget, LEFT + 6, y - 6, "start", "over"))
     column = shown.index(peak)
     parts.append(tag("circle", cx=(edges[column] + edges[column + 1]) / 2, cy=_BOTTOM - totals[peak] * scale, r=4))
 
-    spare = budget_bytes - int(totals[peak])
-    verdict = f"{format_bytes(abs(spare))} {'under' if spare >= 0 else 'over'} the {budget}"
     summary = f"The peak (●) is {format_bytes(totals[peak])}, {verdict}."
     return join(
         (
             caption(f"{whose}, operation by operation. {summary} The legend gives each kind at the peak."),
             chart(f"Memory over the step. {summary}", _BOTTOM + 26, *parts),
-            legend((kind, f"{kind} {format_bytes(step.memory_bytes[kind][peak])}") for kind in KINDS),
+            legend((kind, f"{kind} {format_bytes(step.memory_bytes[kind][peak])}") for kind in kinds),
         )
     )

@@ -27,9 +27,14 @@ def write_plan_report(
         f"rank, which {'fits' if first.fits else 'does not fit'}.\n{first.strategy}"
     )
     what = "One step" if rounds == 1 else f"The last of {rounds} micro-batches, and the update"
+    whose = "The heaviest rank"
+    if first.strategy.recompute == "auto":
+        # Such an estimate lies between two modes, and its detail is that of the one that recomputes more.
+        whose += " with the next fixed mode of recompute (this plan keeps more, up to the budget)"
+        what += ", with the next fixed mode of recompute"
     sections = {
         "Candidates": strategies(estimates),
-        "Memory": memory_chart(step, first.budget_bytes, "The heaviest rank"),
+        "Memory": memory_chart(step, first.budget_bytes, whose),
         "Timeline": timeline_chart(step.lanes, what),
         "Partition": partition_chart(step),
         "Passes": pass_diffs(outcomes, note),

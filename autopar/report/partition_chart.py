@@ -15,7 +15,7 @@ def partition_chart(step: Step) -> Markup:
     mesh, partition = step.program.mesh, step.program.partition
     held = {
         "weights": np.array([each.weight_bytes for each in step.states]),
-        "optimizer": np.array([each.optimizer_bytes for each in step.states]),
+        "optimizer": np.array([each.optimizer_bytes + each.counter_bytes for each in step.states]),
         "gradients": np.array([each.gradient_bytes for each in step.states]),
     }
     totals = np.sum(list(held.values()), axis=0)
@@ -33,14 +33,16 @@ def partition_chart(step: Step) -> Markup:
     heaviest = int(np.argmax(totals))
     sentences = [f"Model state after backward on the {mesh.shard:,} ranks of a shard group."]
     if mesh.shard == 1:
-        sentences = ["Model state after backward. Nothing is sharded across data-parallel ranks."]
+        sentences = ["Model state after backward. Every data-parallel rank has all of it."]
+    elif partition and format_bytes(totals.min()) == format_bytes(totals.max()):
+        sentences.append(f"With the partition “{partition.kind}”, each has {format_bytes(totals.max())}.")
     elif partition:
         sentences.append(
             f"With the partition “{partition.kind}”, the heaviest is rank {heaviest * mesh.tp} with "
             f"{format_bytes(totals.max())}; the mean is {format_bytes(totals.mean())} and the lightest has "
             f"{format_bytes(totals.min())}."
         )
-    if (groups := mesh.replica * mesh.tp) > 1:
+    if mesh.shard > 1 and (groups := mesh.replica * mesh.tp) > 1:
         sentences.append(f"The {mesh.world_size:,} ranks form {groups:,} such groups.")
     if len(shown) < mesh.shard:
         sentences.append(f"A bar is the heaviest of up to {-(-mesh.shard // len(shown))} neighbours.")

@@ -8,6 +8,7 @@ import numpy as np
 from autopar.cost_models import memory
 from autopar.cost_models.model_state import ModelState, model_state
 from autopar.cost_models.prediction import CostModel
+from autopar.cost_models.scratch import kernel_scratch_bytes
 from autopar.cost_models.timeline import Event, Span, Start, Wait, simulate
 from autopar.ir import ops
 from autopar.ir.collectives import collective, gather_of
@@ -15,7 +16,7 @@ from autopar.ir.program import Program
 from autopar.passes.bucket_communication.placement import exchanged_buckets
 from autopar.planner.estimator import Estimate
 
-KINDS = ("weights", "optimizer", "gradients", "activations", "communication")
+KINDS = ("weights", "optimizer", "gradients", "activations", "communication", "kernel scratch")
 COLUMNS = 480
 """The horizontal resolution of a chart, which keeps the page's size independent of the model's depth."""
 _EVERY_RANK_UP_TO = 64
@@ -67,8 +68,14 @@ def estimated_step(estimate: Estimate) -> Step:
 def compiled_step(program: Program, costs: CostModel) -> Step:
     profile = costs.profile(program)
     program, state, end = profile.program, profile.state, len(profile.live_bytes) - 1
-    storages = memory.storages(program, costs.cluster.backend, costs.accumulating)
-    held = {"weights": np.full(end + 1, state.weight_bytes), "optimizer": np.full(end + 1, state.optimizer_bytes)}
+    storages = memory.storages(program, costs.cluster.backend, costs.accumulating, costs.micro_batches)
+    held = {
+        "weights": np.full(end + 1, state.weight_bytes),
+        "optimizer": np.full(end + 1, state.optimizer_bytes + state.counter_bytes),
+        "kernel scratch": np.array(
+            [*(kernel_scratch_bytes(node, costs.cluster, costs.sizes) for node in program.nodes), 0]
+        ),
+    }
     for kind in ("gradients", "communication"):
         held[kind] = np.array(memory.live_bytes([each for each in storages if each.kind == kind], end, costs.sizes))
     held["activations"] = np.array(profile.live_bytes) - sum(held.values())
