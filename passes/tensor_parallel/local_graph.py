@@ -21,6 +21,14 @@ aten = torch.ops.aten
 _SHARING_A_GATHER = {*RESHAPES, "t", "transpose", "permute", "expand"}
 
 
+def _is_broadcast(node: fx.Node, dim: int) -> bool:
+    """Whether the node only repeats its operand along `dim`."""
+    if ops.name_of(node) != "expand":
+        return False
+    sizes = shape(node.args[0])
+    return ((1,) * (len(shape(node)) - len(sizes)) + sizes)[dim] == 1
+
+
 class LocalGraph:
     """A rewritten node keeps its name, and its `tp` fact says how the ranks' values make up the original one."""
 
@@ -116,6 +124,10 @@ class LocalGraph:
         if layout == "partial" and isinstance(own, Split) and node not in self.stored_split:
             args = (source, shape(node), tuple(own), *self.place)
             return self.builder.call(kernels.pad, args, known, name=f"{node.name}_padded")
+        if isinstance(layout, Split) and own == "replicated" and _is_broadcast(node, layout.dim):
+            # Every rank's part is the same, and slicing would write out the whole.
+            local = (self.form(ops.operand(node), own), list(known.value.shape))
+            return self.builder.call(aten.expand.default, local, known, name=f"{node.name}_slice")
         whole = self.form(node, "replicated")
         if layout == "partial":
             target = aten.zeros_like.default if self.place[0] else aten.alias.default
