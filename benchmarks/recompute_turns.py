@@ -116,7 +116,7 @@ def take_turns(settings: Settings) -> list[Point]:
         for k in settings.intervals
     ]
     if settings.with_autopar:
-        ours = partial(with_autopar, example=batch, optimizer="adamw")
+        ours = partial(with_autopar, example=batch, optimizer="adamw-fused")
         for mode in (NONE, "selective", "full"):
             enter(Point(OURS, mode), ours, recompute=mode)
         budgets = {at_peak_of(each.setting): each.peak_bytes for each in checkpointed}

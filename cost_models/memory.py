@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from autopar.cost_models.communication import scratch_bytes
+from autopar.cost_models.reshapes import copying_reshapes
 from autopar.cost_models.sizes import Sizes
 from autopar.ir import ops
 from autopar.ir.collectives import collective
@@ -37,7 +38,7 @@ def storages(program: Program, backend: str, accumulating: bool = False, micro_b
     The caller is taken to hold the inputs and the results until the step ends. When `accumulating`, the gradients of
     an earlier backward are there from the start. The inputs are one of `micro_batches` slices of what the caller holds.
     """
-    nodes = list(program.nodes)
+    nodes, copying = list(program.nodes), copying_reshapes(program)
     everything = [Storage(_SCALAR_BYTES, "activations", 0, len(nodes))]
     drawn: set[int] = set()
     held: dict[fx.Node, list[Storage | None]] = {}
@@ -69,7 +70,7 @@ def storages(program: Program, backend: str, accumulating: bool = False, micro_b
             held[node] = []
         elif node.target is operator.getitem and not ops.is_view(ops.operand(node)):
             held[node] = [held[ops.operand(node)][ops.literal(node)]]
-        elif ops.is_view(node) or (node.target is ops.adopt_gradient and not accumulating):
+        elif (ops.is_view(node) and node not in copying) or (node.target is ops.adopt_gradient and not accumulating):
             held[node] = held[ops.operand(node)]
         elif node.target in ops.STARTS:
             scratch = scratch_bytes(collective(program, node, program.rank), program.mesh, program.rank, backend)

@@ -174,6 +174,12 @@ def _layer_norm_backward(call: _Call) -> int:
     return _contiguous_copies(call) + 2 * call.threads * width * call.input(0).wide_itemsize
 
 
+def _channel_statistics(call: _Call) -> int:
+    """Batch norm has a scale and a shift per channel, and sums per thread."""
+    source = call.input(0)
+    return 2 * (1 + call.threads) * source.shape[1] * source.wide_itemsize
+
+
 def _local_indices(position: int) -> Rule:
     """The kernels for a split vocabulary shift the indices, and build masks of those that are on other ranks."""
     return lambda call: call.input(position).numel * (2 * _INDEX_BYTES + 4)
@@ -199,7 +205,9 @@ _ON_CPU: dict[str, Rule] = _ON_ANY_DEVICE | {
     # The mask is converted to the input's type, and in backward the scale is a second step.
     "native_dropout": lambda call: call.output.nbytes,
     "native_dropout_backward": lambda call: call.output.nbytes,
-    "native_batch_norm_backward": lambda call: call.input(0).nbytes,
+    "native_batch_norm": _channel_statistics,
+    "_native_batch_norm_legit_functional": _channel_statistics,
+    "native_batch_norm_backward": lambda call: call.input(0).nbytes + _channel_statistics(call),
     "native_layer_norm_backward": _layer_norm_backward,
     "_scaled_dot_product_flash_attention_for_cpu": _attention,
     "_scaled_dot_product_flash_attention_for_cpu_backward": _attention,

@@ -82,7 +82,7 @@ def resolve(strategy: Strategy, program: Program, cluster: Cluster, passes: Sequ
 
     def choose(subject: str, options: Mapping[Any, Strategy]) -> tuple[Any, Decision]:
         """The fastest option that fits. They are listed from the least memory to the most, and the first wins a tie."""
-        costs = {option: _price(*attempt(candidate)) for option, candidate in options.items()}
+        costs = {option: _price(*attempt(candidate), program) for option, candidate in options.items()}
         fitting = {option: seconds for option, (seconds, peak) in costs.items() if peak <= budget}
         fast = (option for option, seconds in fitting.items() if seconds <= min(fitting.values()) * (1 + TIE))
         choice = next(fast, min(costs, key=lambda option: costs[option][1]))
@@ -126,9 +126,16 @@ def _attempt(
     ), final
 
 
-def _price(resolution: Resolution, program: Program) -> tuple[float, int]:
-    """Rank 0's step time, and its peak with the model state of the heaviest rank."""
+def _price(resolution: Resolution, program: Program, source: Program) -> tuple[float, int]:
+    """Rank 0's step time, and the peak of the heaviest rank. `program` is what the passes made of `source`."""
     costs = resolution.costs(program)
     prediction = costs.predict(program)
-    heaviest = max(model_state(program, costs.optimizer, index).total_bytes for index in range(program.mesh.shard))
-    return prediction.step_seconds, prediction.peak_bytes + heaviest - prediction.state.total_bytes
+    states = [model_state(program, costs.optimizer, index).total_bytes for index in range(program.mesh.shard)]
+    if resolution.strategy.memory_budget is None or not source.is_traced:
+        return prediction.step_seconds, prediction.peak_bytes + max(states) - prediction.state.total_bytes
+    # A stated budget may be tight, and owners differ in when their gradients arrive and in what they recompute.
+    settled, peak_bytes = replace(resolution.settled, schedule=program.schedule), prediction.peak_bytes
+    for index in {states.index(max(states)), len(states) - 1} - {0}:
+        theirs = resolution.run_passes(source, index * program.mesh.stride("shard"), settled)[-1].program
+        peak_bytes = max(peak_bytes, costs.profile(theirs).peak_bytes)
+    return prediction.step_seconds, peak_bytes
