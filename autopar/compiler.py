@@ -37,7 +37,7 @@ from autopar.runtime.gradients import Gradients
 from autopar.runtime.optimizer_hooks import is_compiled, watch_optimizers
 from autopar.runtime.weights import Weights
 from autopar.runtime.world import World, join, local_ranks
-from autopar.strategy import PRECISIONS, Strategy, as_strategy, check_overrides, compute_dtype
+from autopar.strategy import PRECISIONS, Planned, Strategy, as_strategy, check_overrides, compute_dtype
 from autopar.torch_private import pytree
 
 _SERIALS = itertools.count(1)
@@ -45,10 +45,10 @@ _SERIALS = itertools.count(1)
 
 def compile(
     model: nn.Module,
-    strategy: Strategy | dict[str, Any] | str = "auto",
+    strategy: Strategy | Planned | dict[str, Any] | str | os.PathLike[str] = "auto",
     *,
     example_inputs: Any = None,
-    cluster: Cluster | str | None = None,
+    cluster: Cluster | str | os.PathLike[str] | None = None,
     mesh: DeviceMesh | None = None,
     dump_dir: str | os.PathLike[str] | None = None,
     passes: Sequence[Pass] = (),
@@ -95,7 +95,7 @@ def _decide(
     model: nn.Module,
     strategy: Strategy,
     example: Callable[[], Trace | None],
-    cluster: Cluster | str | None,
+    cluster: Cluster | str | os.PathLike[str] | None,
     world: World,
     passes: tuple[Pass, ...],
     is_untraced: bool,

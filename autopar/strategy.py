@@ -4,14 +4,17 @@ import difflib
 import fnmatch
 import math
 import numbers
+import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal, Self
+from typing import Any, Literal, Protocol, Self
 
 import torch
 
 from autopar.cost_models.optimizers import OPTIMIZERS
+from autopar.documents import looks_like_path
 from autopar.errors import StrategyError
+from autopar.plan_format import read_fields
 from autopar.units import parse_bytes
 
 PARTITIONS = ("auto", "construction", "use", "greedy", "even")
@@ -119,6 +122,13 @@ class Strategy:
         return f"Strategy({', '.join(f'{each.name}={getattr(self, each.name)!r}' for each in given)})"
 
 
+class Planned(Protocol):
+    """A plan, or anything else that carries a strategy."""
+
+    @property
+    def strategy(self) -> Strategy: ...
+
+
 def compute_dtype(strategy: Strategy) -> torch.dtype | None:
     return PRECISIONS.get(strategy.precision or "")
 
@@ -149,6 +159,15 @@ def suggestion(given: str, choices: Collection[str]) -> str:
     return (f"Did you mean {near[0]!r}? " if near else "") + f"Choose from {', '.join(choices)}."
 
 
+def read_strategy(path: str | os.PathLike[str]) -> Strategy:
+    """The strategy in a plan file."""
+    given = read_fields(path, [each.name for each in fields(Strategy)], _OVERRIDABLE)
+    try:
+        return Strategy(**given)
+    except StrategyError as error:
+        raise StrategyError(f"Plan file {os.fspath(path)!r}: {error}") from None
+
+
 def as_strategy(strategy: Any) -> Strategy:
     if isinstance(strategy, Strategy):
         return strategy
@@ -156,7 +175,14 @@ def as_strategy(strategy: Any) -> Strategy:
         return Strategy(**{str(name): value for name, value in strategy.items()})
     if isinstance(strategy, str) and strategy == "auto":
         return Strategy()
-    raise StrategyError(f"{strategy!r} is not a strategy. Give 'auto', an autopar.Strategy or a dict of its fields.")
+    if looks_like_path(strategy) or (isinstance(strategy, str) and os.path.isfile(strategy)):
+        return read_strategy(strategy)
+    if isinstance(planned := getattr(strategy, "strategy", None), Strategy):
+        return planned
+    raise StrategyError(
+        f"{strategy!r} is not a strategy. Give 'auto', an autopar.Strategy, a dict of its fields, a plan or the path "
+        "of a plan file."
+    )
 
 
 _DEFAULT = Strategy()

@@ -9,6 +9,7 @@ from typing import Literal
 import psutil
 import torch
 
+from autopar.documents import looks_like_path
 from autopar.errors import StrategyError
 from autopar.ir.mesh import Axis, Mesh
 
@@ -59,23 +60,19 @@ class Cluster:
 
     @staticmethod
     def load(preset_or_path: "str | os.PathLike[str] | Cluster") -> "Cluster":
-        """A preset such as `"64xa100-80gb"`, or `"2xcpu"` for ranks on this host."""
+        """A preset such as `"64xa100-80gb"`, `"2xcpu"` for ranks on this host, or a TOML or JSON cluster file."""
+        from autopar.cost_models.cluster_file import read_cluster  # It is written in terms of this module.
+
         if isinstance(preset_or_path, Cluster):
             return preset_or_path
-        match = re.fullmatch(r"(?:(\d{1,9})\s*x\s*)?(.*)", str(preset_or_path).strip().lower(), re.DOTALL)
-        assert match
-        devices, name = int(match[1] or 1), _SHORT_NAMES.get(match[2], match[2])
-        if not 1 <= devices <= _MOST_DEVICES:
-            raise StrategyError(f"A cluster has 1 to {_MOST_DEVICES} devices, not {devices}.")
-        if name == "cpu":
-            return this_host(torch.device("cpu"), devices, devices)
-        if name not in _PRESETS:
-            near = difflib.get_close_matches(name, _PRESETS, n=1)
-            raise StrategyError(
-                f"Unknown cluster {str(preset_or_path)!r}. {f'Did you mean {devices}x{near[0]}? ' if near else ''}"
-                f"Write a count and one of cpu, {', '.join(_PRESETS)}, as in 8xh100-80gb."
-            )
-        return replace(_PRESETS[name], devices=devices)
+        if looks_like_path(preset_or_path):
+            return read_cluster(preset_or_path)
+        try:
+            return preset(str(preset_or_path))
+        except StrategyError:
+            if not os.path.isfile(str(preset_or_path)):
+                raise
+        return read_cluster(str(preset_or_path))
 
     @property
     def usable_bytes(self) -> int:
@@ -111,6 +108,23 @@ _PRESETS = {
     )
 }
 _SHORT_NAMES = {name.partition("-")[0]: name for name in _PRESETS}
+
+
+def preset(text: str) -> Cluster:
+    match = re.fullmatch(r"(?:(\d{1,9})\s*x\s*)?(.*)", text.strip().lower(), re.DOTALL)
+    assert match
+    devices, name = int(match[1] or 1), _SHORT_NAMES.get(match[2], match[2])
+    if not 1 <= devices <= _MOST_DEVICES:
+        raise StrategyError(f"A cluster has 1 to {_MOST_DEVICES} devices, not {devices}.")
+    if name == "cpu":
+        return this_host(torch.device("cpu"), devices, devices)
+    if name not in _PRESETS:
+        near = difflib.get_close_matches(name, _PRESETS, n=1)
+        raise StrategyError(
+            f"Unknown cluster {text!r}. {f'Did you mean {devices}x{near[0]}? ' if near else ''}"
+            f"Write a count and one of cpu, {', '.join(_PRESETS)}, as in 8xh100-80gb, or the path of a cluster file."
+        )
+    return replace(_PRESETS[name], devices=devices)
 
 
 def this_host(device: torch.device, ranks: int, local_ranks: int) -> Cluster:

@@ -1,0 +1,69 @@
+"""What a plan file says, as the keywords of a `Strategy`. The planner writes these files and `compile` reads them."""
+
+import math
+import os
+from collections.abc import Collection
+from typing import Any
+
+from autopar.documents import Entry, read_document
+from autopar.errors import StrategyError
+from autopar.units import parse_bytes
+
+VERSION = 1
+_COUNTS = ("dp", "tp", "shard_size", "micro_batches")
+_MIB = 2**20
+
+
+def read_fields(path: str | os.PathLike[str], known: Collection[str], overridable: Collection[str]) -> dict[str, Any]:
+    document = read_document(path, "Plan file")
+    entries = document.versioned_table(("strategy", "step_seconds", "peak_bytes", "cluster"), VERSION)
+    if "strategy" not in entries:
+        document.fail('it has no strategy. Add one, as in {"strategy": {"zero": 2}}.')
+    for name in ("step_seconds", "peak_bytes"):
+        if name in entries and not 0 <= entries[name].quantity()[0] < math.inf:
+            entries[name].refuse("a number, 0 or more, or leave it out")
+    fields = _values(entries["strategy"], known)
+    if "overrides" in fields:
+        fields["overrides"] = {
+            pattern: _values(each, overridable) for pattern, each in fields["overrides"].table().items()
+        }
+    return fields
+
+
+def _values(table: Entry, known: Collection[str]) -> dict[str, Any]:
+    """Null leaves a field at its default. TOML has no null, so the word does too, except that recompute has a none."""
+    return {
+        name: _value(name, entry)
+        for name, entry in table.table(known).items()
+        if entry.value is not None and entry.word != "null" and (entry.word != "none" or name == "recompute")
+    }
+
+
+def _value(name: str, entry: Entry) -> Any:
+    if name == "overrides":
+        return entry
+    if name in _COUNTS:
+        return entry.whole()
+    if name == "memory_budget":
+        return _size(entry, 2**10, "a size from 1 KiB to 1024 TiB, such as '40 GiB'")
+    if entry.word == "auto":
+        return "auto"
+    if name == "zero":
+        return entry.whole(0, 3, ", or 'auto'")
+    if name == "sequence_parallel":
+        return entry.flag(", or 'auto'")
+    if name == "bucket_mb":
+        number, unit = entry.quantity()
+        expected = f"a size from 0 to {_MIB} MiB, such as 25, or 'auto'"
+        mib = _size(entry, 1, expected) / _MIB if unit and number else number
+        return mib if 0 <= mib <= _MIB else entry.refuse(expected)
+    return entry.word if isinstance(entry.value, str) else entry.value
+
+
+def _size(entry: Entry, least_bytes: int, expected: str) -> int:
+    number, unit = entry.quantity()
+    try:
+        count = parse_bytes(f"{number}{unit}", entry.key)
+    except StrategyError:
+        count = 0
+    return count if least_bytes <= count <= 2**50 else entry.refuse(expected)

@@ -1,0 +1,180 @@
+"""Cluster files. Their keys are a format of their own, which stays as it is when `Device` and `Link` change."""
+
+import json
+import math
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from autopar.cost_models.hardware import Cluster, Device, Link, preset
+from autopar.documents import Entry, read_document, write_document
+from autopar.errors import StrategyError
+
+VERSION = 1
+_POWERS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4, "p": 5}
+_SECONDS = {"": 1.0, "s": 1.0, "ms": 1e-3, "us": 1e-6, "\N{GREEK SMALL LETTER MU}s": 1e-6, "ns": 1e-9}
+
+
+def _memory(entry: Entry) -> int:
+    """Memory is sold in powers of two: a device of 80GB has 80 GiB."""
+    number, unit = entry.quantity()
+    match = re.fullmatch(r"([kmgt])(?:i?b|i)?|b|bytes|", unit.lower())
+    count = number * 1024 ** _POWERS[match[1] or ""] if match else math.nan
+    return round(count) if 2**20 <= count <= 2**46 else entry.refuse("a size from 1 MiB to 64 TiB, such as '80 GiB'")
+
+
+def _bandwidth(entry: Entry) -> float:
+    number, unit = entry.quantity()
+    rate = math.nan if unit else number
+    if match := re.fullmatch(r"([kmgt]?)(i?)(b|bits?|bytes?)(/s|/sec|ps)", unit, re.I):
+        prefix, binary, of, per = match.groups()
+        if of == "b" and per.startswith("/") and prefix.islower():
+            both = (f"'{number:g} {prefix.upper()}{binary}{each}/s'" for each in ("B", "bit"))
+            entry.refuse("{} for bytes or {} for bits, since lower case could mean either".format(*both))
+        is_bits = of == "b" or of.lower().startswith("bit") or of + per == "BPS"
+        rate = number * (1024 if binary else 1000) ** _POWERS[prefix.lower()] / (8 if is_bits else 1)
+    return rate if 1e5 <= rate <= 1e15 else entry.refuse("100 kB/s to 1000 TB/s, such as '450 GB/s' or '400 Gbit/s'")
+
+
+def _flops(entry: Entry) -> float:
+    number, unit = entry.quantity()
+    match = re.fullmatch(r"([mgtp])flop(?:s|/s|s/s)?", unit.lower() or "tflops")
+    rate = number * 1000 ** _POWERS[match[1]] if match else math.nan
+    return rate if 1e6 <= rate <= 1e18 else entry.refuse("TFLOP/s from 1e-6 to 1e6, such as 989")
+
+
+def _seconds(entry: Entry) -> float:
+    number, unit = entry.quantity()
+    seconds = number * _SECONDS.get(unit.lower(), math.nan)
+    return seconds if 0 <= seconds < 1 else entry.refuse("a time from 0 to under a second, such as '15 us'")
+
+
+def _name(entry: Entry) -> str:
+    is_name = isinstance(entry.value, str | int) and entry.word.isprintable() and 0 < len(entry.word) <= 100
+    return entry.word if is_name else entry.refuse("a short line of text")
+
+
+@dataclass(frozen=True)
+class _Key:
+    field: str
+    read: Callable[[Entry], Any]
+    write: Callable[[Any], Any]
+    reached: float | None = None
+    """The share of a data sheet's figure that kernels and NCCL reach, as in the presets."""
+
+
+def _write_bandwidth(rate: float) -> str:
+    return f"{rate / 1e9:.6g} GB/s"
+
+
+def _write_flops(rate: float) -> float:
+    return float(f"{rate / 1e12:.6g}")
+
+
+def _write_seconds(seconds: float) -> str:
+    return f"{seconds * 1e6:.6g} us"
+
+
+_DEVICE_KEYS = {
+    "name": _Key("name", _name, str),
+    "memory": _Key("memory_bytes", _memory, lambda count: f"{count / 2**30:.6g} GiB"),
+    "memory_bandwidth": _Key("memory_bytes_per_second", _bandwidth, _write_bandwidth, 0.85),
+    "tflops": _Key("flops_16", _flops, _write_flops, 0.8),
+    "tflops_fp32": _Key("flops_32", _flops, _write_flops, 0.8),
+    "tflops_fp64": _Key("flops_64", _flops, _write_flops, 0.8),
+    "op_overhead": _Key("op_seconds", _seconds, _write_seconds),
+    "threads": _Key("threads", Entry.whole, int),
+}
+_LINK_KEYS = {
+    "bandwidth": _Key("bytes_per_second", _bandwidth, _write_bandwidth, 0.77),
+    "latency": _Key("latency_seconds", _seconds, _write_seconds),
+    "hop_latency": _Key("hop_seconds", _seconds, _write_seconds),
+}
+_LINKS = ("within_node", "between_nodes")
+_KEYS = ("base", "devices", "devices_per_node", "backend", "measured", *_DEVICE_KEYS, *_LINKS)
+
+
+def read_cluster(path: str | os.PathLike[str]) -> Cluster:
+    document = read_document(path, "Cluster file")
+    entries = document.versioned_table(_KEYS, VERSION)
+    measured = "measured" in entries and entries["measured"].flag()
+
+    def given(table: dict[str, Entry], keys: dict[str, _Key]) -> dict[str, Any]:
+        values = {key: key.read(table[name]) for name, key in keys.items() if name in table}
+        return {key.field: each * key.reached if key.reached and not measured else each for key, each in values.items()}
+
+    device = given(entries, _DEVICE_KEYS)
+    links = {name: given(entries[name].table(_LINK_KEYS), _LINK_KEYS) if name in entries else {} for name in _LINKS}
+    settings: dict[str, Any] = {
+        name: entries[name].whole() for name in ("devices", "devices_per_node") if name in entries
+    }
+    if backend := entries.get("backend"):
+        settings["backend"] = backend.word if backend.word in ("nccl", "gloo") else backend.refuse("'nccl' or 'gloo'")
+    if "base" in entries:
+        base = _preset(entries["base"], settings)
+    else:
+        base = _blank(device.get("flops_16", 0.0), settings)
+        missing = [name for name in ("devices", "memory", "memory_bandwidth", "tflops") if name not in entries]
+        needed = {
+            "within_node": min(base.devices, base.devices_per_node) > 1,
+            "between_nodes": base.devices > base.devices_per_node,
+        }
+        missing += [f"{name}.bandwidth" for name in _LINKS if needed[name] and "bytes_per_second" not in links[name]]
+        if missing:
+            document.fail(f'it lacks {", ".join(missing)}. Add that, or start from a preset with base = "h100-80gb".')
+    settings |= {name: replace(getattr(base, name), **links[name]) for name in _LINKS}
+    return replace(base, device=replace(base.device, **device), **settings)
+
+
+def _preset(base: Entry, settings: dict[str, Any]) -> Cluster:
+    try:
+        cluster = preset(_name(base))
+        if cluster.backend == "gloo" and "devices" in settings:
+            # CPU ranks share this host's memory and cores, so what each has depends on their number.
+            return preset(f"{settings.get('devices_per_node', settings['devices'])}xcpu")
+    except StrategyError as error:
+        base.fail(str(error).removeprefix(f"{base.source}: "))
+    return cluster
+
+
+def _blank(flops_16: float, settings: dict[str, Any]) -> Cluster:
+    """The defaults of a file without a base. A bandwidth stays as it is here only if no collective uses that link."""
+    devices = settings.get("devices", 1)
+    device = Device("custom", 0, 0.0, flops_16, flops_16 / 16, flops_16 / 32)
+    links = Link(15e-6, 3e-6, 1e11), Link(30e-6, 5e-6, 1e11)
+    return Cluster(device, devices, settings.get("devices_per_node", 8), *links)
+
+
+def cluster_fields(cluster: Cluster) -> dict[str, Any]:
+    """The content of a complete cluster file, to six digits."""
+
+    def written(part: Device | Link, keys: dict[str, _Key]) -> dict[str, Any]:
+        return {name: key.write(getattr(part, key.field)) for name, key in keys.items()}
+
+    return {
+        "version": VERSION,
+        "devices": cluster.devices,
+        "devices_per_node": cluster.devices_per_node,
+        "backend": cluster.backend,
+        "measured": True,
+        **written(cluster.device, _DEVICE_KEYS),
+        **{name: written(getattr(cluster, name), _LINK_KEYS) for name in _LINKS},
+    }
+
+
+def cluster_toml(cluster: Cluster) -> str:
+    def lines(table: dict[str, Any]) -> str:
+        return "".join(
+            f"\n[{name}]\n{lines(value)}" if name in _LINKS else f"{name} = {json.dumps(value, ensure_ascii=False)}\n"
+            for name, value in table.items()
+        )
+
+    return lines(cluster_fields(cluster))
+
+
+def write_cluster(path: str | os.PathLike[str], cluster: Cluster) -> None:
+    is_json = Path(path).suffix.lower() == ".json"
+    write_document(path, json.dumps(cluster_fields(cluster), indent=2) + "\n" if is_json else cluster_toml(cluster))
