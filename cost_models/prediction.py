@@ -98,10 +98,10 @@ class CostModel:
         program, state = profile.program, profile.state
         calls = {node: collective(program, node, program.rank) for node in program.nodes if node.target in ops.STARTS}
         sent = sum(communication.sent_bytes(call, program.mesh) for call in calls.values())
-        timeline = simulate(self._events(program, calls, state), self.cluster.backend)
+        timeline = simulate(self.events(program, calls, state), self.cluster.backend)
         return Prediction(timeline, profile.peak_by_kind(), state, self.sizes(sent), len(calls))
 
-    def _events(self, program: Program, calls: dict[fx.Node, Collective], state: ModelState) -> Iterator[Event]:
+    def events(self, program: Program, calls: dict[fx.Node, Collective], state: ModelState) -> Iterator[Event]:
         for phase in ("forward", "backward", "update"):
             if phase == "update" and program.trains:
                 yield self.optimizer_seconds(state)

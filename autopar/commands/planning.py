@@ -20,11 +20,11 @@ from autopar.planner.api import as_plan, best_estimate, estimator_for
 from autopar.planner.estimator import Estimate, Estimator
 from autopar.planner.formulas import formulas as formulas_of
 from autopar.planner.offline import passes_for_rank
-from autopar.planner.plan_file import read_strategy, strategy_fields
+from autopar.planner.plan_file import strategy_fields
 from autopar.planner.search import search
 from autopar.planner.workload import Workload
 from autopar.report import write_plan_report, write_program_report
-from autopar.strategy import Strategy
+from autopar.strategy import Strategy, read_strategy
 
 Hardware = Annotated[str, typer.Option(help="A preset such as 64xa100-80gb or 2xcpu, or a cluster file.")]
 Length = Annotated[int, typer.Option(min=1, max=2**24, help="Tokens per sequence, where the inputs are made up.")]
@@ -120,7 +120,7 @@ def dump(
         summary = headline(type(estimator.workload.model).__name__, outcomes, resolution)
         costs = resolution.costs(outcomes[0].program)
         write_dumps(output, summary, outcomes, costs)
-        write_program_report(output / "report.html", summary, outcomes, costs)
+        write_program_report(output / "report.html", summary, outcomes, costs, found.budget_bytes)
     show(f"Wrote the dumps of rank {rank} to {output}.")
 
 

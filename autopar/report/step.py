@@ -81,7 +81,7 @@ def compiled_step(program: Program, costs: CostModel) -> Step:
     held["activations"] = np.array(profile.live_bytes) - sum(held.values())
 
     calls = {node: collective(program, node, program.rank) for node in program.nodes if node.target in ops.STARTS}
-    seconds, computed, collectives = _progress(costs._events(program, calls, state), costs)
+    seconds, computed, collectives = _progress(costs.events(program, calls, state), costs)
     forward, backward = (
         sum(costs.node_seconds(node) for node in nodes if node not in calls and node.target is not ops.wait)
         for nodes in (program.phase("forward"), program.phase("backward"))
