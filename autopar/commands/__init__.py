@@ -1,1 +1,1 @@
-"""One file per command of the `autopar` program."""
+"""The subcommands of `autopar`, one to a file."""

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 
 from autopar.cost_models.hardware import Cluster
+from autopar.cost_models.model_state import model_state
 from autopar.cost_models.optimizers import optimizer_cost
 from autopar.cost_models.prediction import CostModel
 from autopar.ir.listing import format_bytes, format_seconds
@@ -68,11 +69,40 @@ def resolve(strategy: Strategy, program: Program, cluster: Cluster, passes: Sequ
     """`strategy` has its degrees. `program` is a trace of the example inputs, or else a skeleton."""
     if strategy.zero == "auto" and strategy.shard_size == 1:
         strategy = replace(strategy, zero=0)
-    decisions: dict[str, tuple[Decision, ...]] = {}
-    if open_fields := [name for name in _SEARCHED if getattr(strategy, name) == "auto"]:
-        ranked = _search(strategy, program, cluster)
-        strategy = replace(strategy, **{name: getattr(ranked[0].strategy, name) for name in open_fields})
-        decisions = {_SEARCHED[name][0]: (_decision(name, ranked, program),) for name in open_fields}
+    open_fields = [name for name in _SEARCHED if getattr(strategy, name) == "auto"]
+    if not open_fields:
+        return _settle(strategy, program, cluster, passes, {})
+    ranked = _search(strategy, program, cluster)
+
+    def settle(found: Estimate) -> Resolution:
+        chosen = replace(strategy, **{name: getattr(found.strategy, name) for name in open_fields})
+        decisions = {_SEARCHED[name][0]: (_decision(name, chosen, ranked, program),) for name in open_fields}
+        return _settle(chosen, program, cluster, passes, decisions)
+
+    if ranked[0].fits or not program.is_traced:
+        return settle(ranked[0])
+    # The recompute pass can go below what the search prices, so at the very limit the real programs are compared.
+    distinct = {(each.strategy.zero, each.strategy.sequence_parallel): each for each in ranked}
+    return min(map(settle, distinct.values()), key=lambda each: _peak_bytes(each, program))
+
+
+def _peak_bytes(resolution: Resolution, program: Program) -> int:
+    """Of the ranks that may be heaviest. Owners differ in when their gradients arrive and in what they recompute."""
+    first = resolution.run_passes(program, 0, resolution.settled)[-1].program
+    costs, mesh, settled = resolution.costs(first), first.mesh, replace(resolution.settled, schedule=first.schedule)
+    states = [model_state(first, costs.optimizer, index).total_bytes for index in range(mesh.shard)]
+    ranks = (index * mesh.stride("shard") for index in {states.index(max(states)), mesh.shard - 1} - {0})
+    others = (resolution.run_passes(program, rank, settled)[-1].program for rank in ranks)
+    return max(costs.profile(each).peak_bytes for each in (first, *others))
+
+
+def _settle(
+    strategy: Strategy,
+    program: Program,
+    cluster: Cluster,
+    passes: Sequence[Pass],
+    decisions: dict[str, tuple[Decision, ...]],
+) -> Resolution:
     draft = Resolution(strategy, cluster, mesh_of(strategy), Settled(), decisions)
     outcomes = draft.run_passes(program, 0, Settled(), passes if program.is_traced else ())
     final = outcomes[-1].program
@@ -99,11 +129,11 @@ def _search(strategy: Strategy, program: Program, cluster: Cluster) -> list[Esti
     return search(estimator, global_batch, fixed).ranked
 
 
-def _decision(name: str, ranked: list[Estimate], program: Program) -> Decision:
+def _decision(name: str, chosen: Strategy, ranked: list[Estimate], program: Program) -> Decision:
     best = {getattr(each.strategy, name): each for each in reversed(ranked)}
     weighed = "; ".join(
         f"{value}: {format_seconds(each.step_seconds)}, {format_bytes(each.peak_bytes)}{'' if each.fits else ' (does not fit)'}"
         for value, each in sorted(best.items())
     )
     basis = "" if program.is_traced else " (priced without activations)"
-    return Decision(_SEARCHED[name][1], f"{getattr(ranked[0].strategy, name)}{basis}", (weighed,))
+    return Decision(_SEARCHED[name][1], f"{getattr(chosen, name)}{basis}", (weighed,))
