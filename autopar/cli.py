@@ -1,5 +1,7 @@
 """The `autopar` command."""
 
+import gc
+
 import typer
 
 from autopar.commands.calibrate import calibrate
@@ -13,5 +15,13 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+
+
+@app.callback()
+def prepare() -> None:
+    # Graphs are many small objects, and each full collection would walk all of torch's and transformers' too.
+    gc.set_threshold(100_000)
+
+
 for command in (plan, estimate, dump, calibrate, verify):
     app.command()(command)

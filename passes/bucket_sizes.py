@@ -8,6 +8,7 @@ from autopar.strategy import Strategy, setting
 # Sharding frees memory only if the few buckets in flight are a small part of the model.
 _FEWEST_BUCKETS = 16
 _SMALLEST_BYTES = 2**18
+_LARGEST_BYTES = 2**30
 
 
 def candidate_sizes(program: Program, strategy: Strategy) -> list[int]:
@@ -16,7 +17,7 @@ def candidate_sizes(program: Program, strategy: Strategy) -> list[int]:
     travelling = sum(
         each.nbytes for each in program.parameters if each.trainable or setting(strategy, "zero", each.name)[0] == 3
     )
-    largest = travelling // (_FEWEST_BUCKETS if program.mesh.shard > 1 else 1)
+    largest = min(_LARGEST_BYTES, travelling // (_FEWEST_BUCKETS if program.mesh.shard > 1 else 1))
     powers = (_SMALLEST_BYTES * 2**exponent for exponent in range(13))
     return [*(size for size in powers if size < largest), largest]
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Literal, TypeAlias
 
 import sympy
@@ -17,6 +18,12 @@ Layout: TypeAlias = Literal["replicated", "split", "partial"]
 Placement: TypeAlias = Literal["replicated", "partial"] | Split
 
 
+@lru_cache(maxsize=4096)
+def _product(shape: tuple[Size, ...], factor: int) -> Size:
+    """Cached, because sympy is slow and a graph has few distinct shapes."""
+    return math.prod(shape) * factor
+
+
 @dataclass(frozen=True)
 class TensorType:
     """The shape and dtype of one rank's tensor."""
@@ -26,11 +33,11 @@ class TensorType:
 
     @property
     def numel(self) -> Size:
-        return math.prod(self.shape)
+        return _product(self.shape, 1)
 
     @property
     def nbytes(self) -> Size:
-        return self.numel * self.dtype.itemsize
+        return _product(self.shape, self.dtype.itemsize)
 
     def __str__(self) -> str:
         return f"{str(self.dtype).removeprefix('torch.')}[{', '.join(map(str, self.shape))}]"

@@ -46,7 +46,8 @@ class Unrolling:
             # In a bucket of several, this gradient is a temporary until it is copied in.
             made = positions[ops.view_base(ops.operand(node))]
             self._activations.append(memory.Storage(facts(node).value.nbytes, "activations", made, positions[node]))
-        heavy = [(position, facts(node)) for position, node in enumerate(self.nodes) if work(node).flops != 0]
+        self._flops = {position: flops for position, node in enumerate(self.nodes) if (flops := work(node).flops) != 0}
+        heavy = [(position, facts(self.nodes[position])) for position in self._flops]
         self._periods = sorted(
             (period for index in range(len(traced.stacks)) for period in _periods(heavy, traced, index)),
             key=lambda each: each.span.start,
@@ -136,8 +137,9 @@ class Unrolling:
 
     def flops(self, costs: CostModel) -> float:
         """Of the products, those that recompute repeats left out."""
-        own = (0 if node.name.endswith("_again") else costs.sizes(work(node).flops) for node in self.nodes)
-        return float(np.dot(np.fromiter(own, float), self.counts()))
+        counts = self.counts()
+        own = (position for position in self._flops if not self.nodes[position].name.endswith("_again"))
+        return float(sum(costs.sizes(self._flops[position]) * int(counts[position]) for position in own))
 
 
 def _periods(heavy: list[tuple[int, Any]], traced: Traced, index: int) -> list[_Period]:
