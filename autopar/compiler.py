@@ -227,7 +227,8 @@ def _require_same(descriptions: list[dict[str, Any]]) -> None:
             if first.get(subject) != other.get(subject):
                 raise OutOfStepError(
                     f"The ranks disagree about {subject}: {first.get(subject, 'absent')} on rank 0 but "
-                    f"{other.get(subject, 'absent')} on rank {rank}. Give every rank the same model, strategy and passes."
+                    f"{other.get(subject, 'absent')} on rank {rank}. "
+                    "Give every rank the same model, strategy and passes."
                 )
 
 
