@@ -21,6 +21,8 @@ _LARGEST_BYTES = 2**20
 _NUMBER = re.compile(r"([+-]?(?:[1-9]\d{0,2}(?:,\d{3}){2,}|\d+(?:_\d+)*\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*(.*)", re.I)
 _FLAGS = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(("false", "no", "off"), False)
 _STRING, _COMMENT = r'"(?:[^"\\\n]|\\.)*"', r"//[^\n]*|/\*.*?(?:\*/|\Z)"
+_FENCE = re.compile(r"^```\w*[ \t]*$", re.M)
+"""What comes along when an example is copied from Markdown."""
 _BARE_TOML_VALUE = re.compile(r"^([ \t]*[\w.-]+[ \t]*=[ \t]*)([^\s\"'\[{#][^\"'#=\n]*)", re.M)
 
 
@@ -46,7 +48,7 @@ class Entry:
     @property
     def word(self) -> str:
         """The value as lower-case text."""
-        return str(self.value).strip().lower()
+        return unicodedata.normalize("NFKC", str(self.value)).strip().lower()
 
     def table(self, known: Collection[str] | None = None) -> dict[str, "Entry"]:
         """The entries by key. Keys match `known` in any case and with any separator; without it they stay as typed."""
@@ -112,6 +114,7 @@ def read_document(path: str | os.PathLike[str], kind: str) -> Entry:
     """The content of a file. It is JSON if it opens with a brace, and otherwise TOML unless it is named `.json`."""
     file = Entry(f"{kind} {os.fspath(path)!r}", "", None)
     text = _read_text(Path(os.path.expanduser(path)), file)
+    text = _FENCE.sub("", text)
     is_json = text.lstrip().startswith(("{", "//", "/*")) or Path(path).suffix.lower() == ".json"
     try:
         content = _parse_json(text) if is_json else tomllib.loads(_BARE_TOML_VALUE.sub(_quoted, text))

@@ -53,7 +53,7 @@ def _seconds(entry: Entry) -> float:
 
 
 def _name(entry: Entry) -> str:
-    is_name = isinstance(entry.value, str | int) and entry.word.isprintable() and 0 < len(entry.word) <= 100
+    is_name = isinstance(entry.value, str | int) and re.fullmatch(r"[^\x00-\x1f\x7f-\x9f]{1,100}", entry.word)
     return entry.word if is_name else entry.refuse("a short line of text")
 
 
