@@ -43,7 +43,7 @@ class Point:
     budget_bytes: int | None = None
     refusal: str | None = None
     peak_bytes: int = 0  # of a whole step, with weights, gradients and optimizer state
-    kept_bytes: int = 0  # what forward adds and keeps for backward
+    kept_bytes: int = 0  # what forward adds and keeps for backward, with its output
     loss: float = 0.0
     step_seconds: list[float] = field(default_factory=list)
 
@@ -76,10 +76,12 @@ def warm_up(point: Point, prepare: Callable[[], Trainer], batch: Tensor) -> Trai
         trainer = prepare()
         trainer.step(batch)
         gc.collect()
-        resting_bytes, losses = live_bytes(), []
-        forward_bytes = highest_total_bytes(lambda: losses.append(trainer.model(input_ids=batch, labels=batch).loss))
+        resting_bytes, outputs = live_bytes(), []
+        forward_bytes = highest_total_bytes(lambda: outputs.append(trainer.model(input_ids=batch, labels=batch)))
         point.kept_bytes = live_bytes() - resting_bytes
-        point.peak_bytes = max(forward_bytes, highest_total_bytes(lambda: trainer.update(losses.pop()))) - others_bytes
+        # A budget covers a caller who holds the output until the step ends, so every contender is measured that way.
+        update_bytes = highest_total_bytes(lambda: trainer.update(outputs[0].loss))
+        point.peak_bytes = max(forward_bytes, update_bytes) - others_bytes
     return trainer
 
 
