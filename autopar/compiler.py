@@ -73,7 +73,7 @@ def compile(
     def describe() -> dict[str, Any]:
         _check_model(model)
         check_passes(passes, PASSES)
-        check_overrides(wanted(), [name for name, _ in model.named_modules()])
+        check_overrides(wanted(), model)
         if dump_dir is not None and world.rank == 0:
             _make_folder(Path(dump_dir))
         return _description(model, wanted()) | {f"passes[{i}]": describe_pass(each) for i, each in enumerate(passes)}

@@ -75,8 +75,9 @@ def _from_config(reference: str, length: int, with_weights: bool) -> nn.Module:
             return _model_class(transformers, config)(config).float().train()
     except Exception as error:
         raise AutoparError(
-            f"{reference} is not file.py:factory, a preset ({', '.join(PRESETS)}) or a config that transformers "
-            f"can build without running the hub's code. {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+            f"{reference} is not file.py:factory, a preset ({', '.join(PRESETS)}) or a config that "
+            f"transformers can build without running the hub's code. "
+            f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
         ) from error
 
 

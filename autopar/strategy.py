@@ -143,7 +143,17 @@ def setting(strategy: Strategy, name: str, module: str) -> tuple[Any, str | None
     return getattr(strategy, name), None
 
 
-def check_overrides(strategy: Strategy, modules: Collection[str]) -> None:
+def check_overrides(strategy: Strategy, model: torch.nn.Module) -> None:
+    modules = [name for name, _ in model.named_modules()]
+    first_names: dict[int, str] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        first = first_names.setdefault(id(parameter), name)
+        for key in ("zero", "tp") if first != name else ():
+            value, scope = setting(strategy, key, name.rpartition(".")[0])
+            if scope is not None and value != setting(strategy, key, first.rpartition(".")[0])[0]:
+                raise StrategyError(
+                    f"overrides set {key}={value} for {name}, which is tied to {first}. Set it for both."
+                )
     for pattern in strategy.overrides:
         if not any(name and fnmatch.fnmatchcase(name, pattern) for name in modules):
             near = difflib.get_close_matches(pattern, [name for name in modules if name], n=4, cutoff=0)

@@ -161,7 +161,8 @@ def _show_table(estimator: Estimator[Workload], estimates: Sequence[Estimate]) -
     count, cluster = sum(each.numel() for each in model.parameters()), first.cluster
     show(
         f"{type(model).__name__}, {count:,} parameters, on {cluster.devices} x {cluster.device.name} with "
-        f"{format_bytes(first.budget_bytes)} usable; {first.strategy.optimizer or 'adam'}, {first.strategy.precision or 'own precision'}"
+        f"{format_bytes(first.budget_bytes)} usable; {first.strategy.optimizer or 'adam'}, "
+        f"{first.strategy.precision or 'own precision'}"
     )
     show(plan_table(estimates))
 

@@ -27,7 +27,8 @@ def alternatives(ranked: Sequence[Estimate]) -> Iterator[str]:
 def _verdict(rival: Estimate, best: Estimate) -> str:
     if not rival.fits:
         kind, nbytes = max(rival.memory_bytes.items(), key=lambda each: each[1])
-        return f"needs {format_bytes(rival.peak_bytes)} of {format_bytes(rival.budget_bytes)}, {format_bytes(nbytes)} of it {kind}"
+        needs = f"needs {format_bytes(rival.peak_bytes)} of {format_bytes(rival.budget_bytes)}"
+        return f"{needs}, {format_bytes(nbytes)} of it {kind}"
     lost, computing = rival.step_seconds - best.step_seconds, rival.compute_seconds - best.compute_seconds
     cause = f"computes {format_seconds(computing)} longer"
     if computing < lost / 2:

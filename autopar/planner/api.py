@@ -46,7 +46,7 @@ def estimator_for(
 ) -> Estimator[Workload]:
     hardware = Cluster.load(cluster)
     workload = Workload(model, example_inputs, on_gpu=hardware.backend == "nccl")
-    check_overrides(strategy, [name for name, _ in model.named_modules()])
+    check_overrides(strategy, model)
     if global_batch is not None and (type(global_batch) is not int or not 1 <= global_batch <= _LARGEST_BATCH):
         raise StrategyError(
             f"global_batch={global_batch!r} is not valid. Use a whole number from 1 to {_LARGEST_BATCH}."

@@ -66,12 +66,12 @@ def formulas(estimate: Estimate) -> Formulas:
         return smooth + (value - smooth.xreplace(sizes))
 
     # The peak may move as activations grow, so the moment when they are largest counts too.
-    activations, total = detail.memory_bytes["activations"][:-1], sum(detail.memory_bytes.values())
+    activations, total = detail.memory_bytes["activations"][:-1], np.sum([*detail.memory_bytes.values()], axis=0)
     positions = {detail.peak_position, int(np.argmax(activations))}
     peaks = [
         anchored(detail.unrolling.activations_at(min(each, len(activations) - 1)), int(total[each]))
         for each in sorted(positions)
-    ]  # type: ignore[index]
+    ]
     seconds = anchored(estimate.strategy.micro_batches * _local_seconds(estimate), estimate.step_seconds)
     return Formulas(
         sympy.Max(*peaks, evaluate=False) if len(peaks) > 1 else peaks[0], seconds, dict(sizes), estimate.budget_bytes

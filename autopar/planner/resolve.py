@@ -1,6 +1,6 @@
 """Settle everything that decides where parameters live: the mesh, the splits, the ZeRO stage and the partition."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 
 from autopar.cost_models.hardware import Cluster
@@ -55,7 +55,7 @@ class Resolution:
     def run_for_group(
         self, program: Program, rank: int, settled: Settled, passes: Sequence[Pass] = (), accumulating: bool = False
     ) -> tuple[Program, list[Outcome]]:
-        """The program of the first rank of a tensor-parallel group, which decides for it, and the outcomes for `rank`."""
+        """The program of a tensor-parallel group's first rank, which decides for it, and the outcomes for `rank`."""
         first = rank - self.mesh.index("tp", rank)
         outcomes = self.run_passes(program, first, settled, passes, accumulating)
         leading = outcomes[-1].program
@@ -101,9 +101,9 @@ def _settle(
     program: Program,
     cluster: Cluster,
     passes: Sequence[Pass],
-    decisions: dict[str, tuple[Decision, ...]],
+    decisions: Mapping[str, tuple[Decision, ...]],
 ) -> Resolution:
-    draft = Resolution(strategy, cluster, mesh_of(strategy), Settled(), decisions)
+    draft = Resolution(strategy, cluster, mesh_of(strategy), Settled(), dict(decisions))
     outcomes = draft.run_passes(program, 0, Settled(), passes if program.is_traced else ())
     final = outcomes[-1].program
     assert final.partition
@@ -111,7 +111,7 @@ def _settle(
         draft,
         strategy=replace(strategy, partition=final.partition.kind),
         settled=Settled(final.splits, final.partition),
-        decisions=decisions | {each.name: each.decisions for each in outcomes if each.name in _DECIDED_ONCE},
+        decisions=draft.decisions | {each.name: each.decisions for each in outcomes if each.name in _DECIDED_ONCE},
     )
 
 
@@ -132,7 +132,8 @@ def _search(strategy: Strategy, program: Program, cluster: Cluster) -> list[Esti
 def _decision(name: str, chosen: Strategy, ranked: list[Estimate], program: Program) -> Decision:
     best = {getattr(each.strategy, name): each for each in reversed(ranked)}
     weighed = "; ".join(
-        f"{value}: {format_seconds(each.step_seconds)}, {format_bytes(each.peak_bytes)}{'' if each.fits else ' (does not fit)'}"
+        f"{value}: {format_seconds(each.step_seconds)}, {format_bytes(each.peak_bytes)}"
+        + ("" if each.fits else " (does not fit)")
         for value, each in sorted(best.items())
     )
     basis = "" if program.is_traced else " (priced without activations)"

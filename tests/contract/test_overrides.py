@@ -8,6 +8,7 @@ from tests.contract.test_accumulation import accumulate
 from tests.support.marks import sweep
 from tests.support.reference import check_training, train
 from tests.support.stack import Stack, repeated_ops
+from tests.support.zoo import ZOO
 
 
 def sharded_blocks(model):
@@ -84,3 +85,8 @@ def test_a_pattern_that_matches_nothing_shows_near_names(ranks):
 def test_a_bad_override_is_refused(overrides, message):
     with pytest.raises(autopar.AutoparError, match=message):
         autopar.Strategy(tp=2, overrides=overrides)
+
+
+def test_override_on_one_name_of_a_tied_weight_is_refused():
+    with pytest.raises(autopar.AutoparError, match=r"head\.weight, which is tied to embedding\.weight"):
+        autopar.compile(ZOO["nanogpt"].model(), {"zero": 2, "overrides": {"head": {"zero": 3}}})
