@@ -78,7 +78,7 @@ class World:
         """Explain a failed `torch.distributed` call."""
         try:
             yield
-        except AutoparError:
+        except (AutoparError, torch.OutOfMemoryError):
             raise
         except RuntimeError as error:
             raise OutOfStepError(
