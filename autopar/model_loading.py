@@ -12,13 +12,16 @@ from torch import nn
 
 from autopar.errors import AutoparError
 from autopar.presets import PRESETS, find_preset
+from autopar.torch_private import pytree
+
+_USUAL_LENGTH = 2048
 
 
-def load_model(reference: str, batch_size: int, length: int, with_weights: bool = True) -> tuple[nn.Module, Any]:
+def load_model(reference: str, batch_size: int, length: int | None, with_weights: bool = True) -> tuple[nn.Module, Any]:
     """`reference` is `file.py:factory`, a preset, or a transformers config.json, folder or hub name.
 
     A config gives a model with random weights, or on the meta device unless `with_weights`.
-    The sizes are for inputs that have to be made up.
+    The sizes are for inputs that have to be made up; without a `length`, it is 2048 or all the model's positions.
     """
     file, colon, factory = reference.rpartition(":")
     if reference.endswith(".py"):
@@ -28,13 +31,46 @@ def load_model(reference: str, batch_size: int, length: int, with_weights: bool 
         if colon and file.endswith(".py"):
             built = _from_factory(Path(file), factory, with_weights)
         else:
-            built = _from_config(reference, length, with_weights)
+            built = _from_config(reference, length or _USUAL_LENGTH, with_weights)
         model, inputs = built if isinstance(built, tuple) and len(built) == 2 else (built, None)
         if not isinstance(model, nn.Module):
             raise AutoparError(
                 f"{reference} gave a {type(model).__name__}. Return a model, or (model, example_inputs)."
             )
+        length = length or min(_USUAL_LENGTH, positions_of(model) or _USUAL_LENGTH)
         return model, _make_inputs(model, batch_size, length) if inputs is None else inputs
+
+
+def positions_of(model: nn.Module) -> int | None:
+    """The longest sequence that a transformers model with a table of positions takes."""
+    if not hasattr(config := getattr(model, "config", None), "get_text_config"):
+        return None
+    text = config.get_text_config()  # type: ignore[union-attr]
+    positions = getattr(text, "max_position_embeddings", None) or 0
+    return positions if positions > 0 and not getattr(text, "rope_parameters", None) else None
+
+
+def at_length(model: nn.Module, inputs: Any, length: int) -> Any:
+    """Inputs of the same kind with `length` tokens in each sequence. Their values mean nothing."""
+    tensors = [each for each in pytree.tree_leaves(inputs) if isinstance(each, torch.Tensor) and each.ndim > 1]
+    # An image has no length to set.
+    if tensors and (tensors[0].shape[1] == length or tensors[0].ndim > 3):
+        return inputs
+    if not tensors or tensors[0].is_floating_point() or any(each.ndim > 2 for each in tensors):
+        raise AutoparError(
+            f"The inputs of {type(model).__name__} are not rows of tokens, so --seq-len cannot resize them. "
+            f"Leave it out, or have a factory return inputs of the size that you want."
+        )
+    _check_length(model, length)
+    given = tensors[0].shape[1:]
+    return pytree.tree_map_only(
+        torch.Tensor, lambda each: each.new_zeros(len(each), length) if each.shape[1:] == given else each, inputs
+    )
+
+
+def _check_length(model: nn.Module, length: int) -> None:
+    if length > (positions := positions_of(model) or length):
+        raise AutoparError(f"The model has {positions} positions, fewer than {length}. Give a shorter length.")
 
 
 def _from_factory(file: Path, name: str, with_weights: bool) -> Any:
@@ -115,11 +151,8 @@ def _transformers_inputs(model: nn.Module, config: Any, batch_size: int, length:
         shape = (batch_size, getattr(config, "num_channels", 3), *((side, side) if isinstance(side, int) else side))
         inputs = {"pixel_values": torch.randn(shape, dtype=next(model.parameters()).dtype)}
     else:
-        text = config.get_text_config()
-        is_table = not getattr(text, "rope_parameters", None)
-        if is_table and length > (positions := getattr(text, "max_position_embeddings", None) or length) > 0:
-            raise AutoparError(f"The model has {positions} positions, fewer than {length}. Give a shorter length.")
-        inputs = {"input_ids": torch.randint(text.vocab_size, (batch_size, length))}
+        _check_length(model, length)
+        inputs = {"input_ids": torch.randint(config.get_text_config().vocab_size, (batch_size, length))}
     name, takes = type(model).__name__, inspect.signature(model.forward).parameters
     if name.endswith(("ForSequenceClassification", "ForImageClassification")) and config.num_labels > 1:
         inputs["labels"] = torch.randint(config.num_labels, (batch_size,))

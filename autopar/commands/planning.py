@@ -13,7 +13,8 @@ from autopar.cost_models.hardware import Cluster
 from autopar.errors import StrategyError
 from autopar.explanation import headline
 from autopar.ir.listing import format_bytes
-from autopar.model_loading import load_model
+from autopar.model_loading import at_length, load_model, positions_of
+from autopar.passes.context import budget_bytes
 from autopar.passes.dumps import write_dumps
 from autopar.planner.advice import alternatives, remedies
 from autopar.planner.api import as_plan, best_estimate, estimator_for
@@ -27,7 +28,12 @@ from autopar.report import write_plan_report, write_program_report
 from autopar.strategy import Strategy, read_strategy
 
 Hardware = Annotated[str, typer.Option(help="A preset such as 64xa100-80gb or 2xcpu, or a cluster file.")]
-Length = Annotated[int, typer.Option(min=1, max=2**24, help="Tokens per sequence, where the inputs are made up.")]
+Length = Annotated[
+    int | None,
+    typer.Option(
+        min=1, max=2**24, help="Tokens per sequence. By default the factory's, or 2048 if the model takes it."
+    ),
+]
 Batch = Annotated[
     int | None, typer.Option(help="Sequences per optimizer step. By default one per replica and micro-batch.")
 ]
@@ -43,7 +49,7 @@ def plan(
     model: Model,
     cluster: Hardware,
     global_batch: Annotated[int, typer.Option(help="Sequences per optimizer step.")],
-    seq_len: Length = 2048,
+    seq_len: Length = None,
     top: Annotated[int, typer.Option(min=1, help="How many plans to show.")] = 8,
     as_json: AsJson = False,
     output: Output = None,
@@ -81,7 +87,7 @@ def estimate(
     model: Model,
     cluster: Hardware,
     global_batch: Batch = None,
-    seq_len: Length = 2048,
+    seq_len: Length = None,
     plan_file: PlanFile = None,
     formulas: Annotated[bool, typer.Option("--formulas", help="Also print memory and time as expressions.")] = False,
     as_json: AsJson = False,
@@ -93,6 +99,8 @@ def estimate(
         estimator, found = _one(fields, model, cluster, global_batch, seq_len, plan_file)
         _write(estimator, [found], output, html)
     lines = str(formulas_of(found)).splitlines() if formulas else []
+    if formulas and (positions := positions_of(estimator.workload.model)):
+        lines.append(f"The model itself has positions for {positions} tokens.")
     if as_json:
         typer.echo(_json([found], {"formulas": lines} if formulas else {}))
     else:
@@ -106,7 +114,7 @@ def dump(
     model: Model,
     cluster: Hardware,
     global_batch: Batch = None,
-    seq_len: Length = 2048,
+    seq_len: Length = None,
     plan_file: PlanFile = None,
     rank: Annotated[int, typer.Option(min=0, help="The rank whose graphs to write.")] = 0,
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write to.")] = Path("dumps"),
@@ -130,13 +138,26 @@ def _defaults(cluster: Cluster) -> dict[str, Any]:
 
 
 def _estimator(
-    model: str, seq_len: int, cluster: Cluster, strategy: Strategy, global_batch: int | None
+    model: str, seq_len: int | None, cluster: Cluster, strategy: Strategy, global_batch: int | None
 ) -> Estimator[Workload]:
-    return estimator_for(*load_model(model, 1, seq_len, with_weights=False), cluster, strategy, global_batch)
+    if (budget := budget_bytes(strategy, cluster)) > cluster.device.memory_bytes:
+        raise StrategyError(
+            f"memory_budget is {format_bytes(budget)}, but each {cluster.device.name} has "
+            f"{format_bytes(cluster.device.memory_bytes)}. Give a smaller --memory-budget, or another cluster."
+        )
+    built, inputs = load_model(model, 1, seq_len, with_weights=False)
+    return estimator_for(
+        built, at_length(built, inputs, seq_len) if seq_len else inputs, cluster, strategy, global_batch
+    )
 
 
 def _one(
-    fields: dict[str, Any], model: str, cluster: str, global_batch: int | None, seq_len: int, plan_file: Path | None
+    fields: dict[str, Any],
+    model: str,
+    cluster: str,
+    global_batch: int | None,
+    seq_len: int | None,
+    plan_file: Path | None,
 ) -> tuple[Estimator[Workload], Estimate]:
     hardware = Cluster.load(cluster)
     strategy = Strategy(**(strategy_fields(read_strategy(plan_file)) if plan_file else _defaults(hardware)) | fields)
@@ -164,6 +185,8 @@ def _show_table(estimator: Estimator[Workload], estimates: Sequence[Estimate]) -
         f"{format_bytes(first.budget_bytes)} usable; {first.strategy.optimizer or 'adam'}, "
         f"{first.strategy.precision or 'own precision'}"
     )
+    length = estimator.workload.tokens_per_sample
+    show(f"A step is {first.tokens // length:,} " + (f"sequences of {length:,} tokens." if length > 1 else "samples."))
     show(plan_table(estimates))
 
 

@@ -29,7 +29,7 @@ class Plan:
     peak_bytes: int
     """Of the heaviest rank."""
     fits: bool
-    """Whether the peak is within `memory_budget`, or else within the device's memory less the reserve."""
+    """Whether the peak is within `memory_budget` and the device's memory, or else within that less the reserve."""
     _estimate: Estimate = field(repr=False, compare=False)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -38,7 +38,8 @@ class Plan:
 
 
 def as_plan(found: Estimate) -> Plan:
-    return Plan(found.strategy, found.step_seconds, found.peak_bytes, found.fits, found)
+    fits = found.fits and found.peak_bytes <= found.cluster.device.memory_bytes
+    return Plan(found.strategy, found.step_seconds, found.peak_bytes, fits, found)
 
 
 def estimator_for(

@@ -8,6 +8,7 @@ import numpy as np
 import sympy
 
 from autopar.cost_models.compute import work
+from autopar.cost_models.prediction import CostModel
 from autopar.ir import ops
 from autopar.ir.collectives import collective
 from autopar.planner.estimator import Estimate
@@ -65,17 +66,23 @@ def formulas(estimate: Estimate) -> Formulas:
         )
         return smooth + (value - smooth.xreplace(sizes))
 
-    # The peak may move as activations grow, so the moment when they are largest counts too.
     activations, total = detail.memory_bytes["activations"][:-1], np.sum([*detail.memory_bytes.values()], axis=0)
-    positions = {detail.peak_position, int(np.argmax(activations))}
-    peaks = [
-        anchored(detail.unrolling.activations_at(min(each, len(activations) - 1)), int(total[each]))
-        for each in sorted(positions)
-    ]
     seconds = anchored(estimate.strategy.micro_batches * _local_seconds(estimate), estimate.step_seconds)
-    return Formulas(
-        sympy.Max(*peaks, evaluate=False) if len(peaks) > 1 else peaks[0], seconds, dict(sizes), estimate.budget_bytes
-    )
+
+    def peak_position(symbol: sympy.Symbol, size: int) -> int:
+        costs = CostModel(estimate.cluster, detail.costs.optimizer, {**sizes, symbol: size})
+        growth = detail.unrolling.activation_bytes(costs) - activations
+        return int(np.argmax(total + np.append(growth, growth[-1])))
+
+    # The peak moves as sizes change, so add the moment of the true peak at each limit until the limits stand.
+    peaks: dict[int, sympy.Expr] = {}
+    positions = {detail.peak_position}
+    while positions:
+        for each in sorted(positions):
+            peaks[each] = anchored(detail.unrolling.activations_at(min(each, len(activations) - 1)), int(total[each]))
+        found = Formulas(sympy.Max(*peaks.values(), evaluate=False), seconds, dict(sizes), estimate.budget_bytes)
+        positions = {peak_position(each, found.largest(each.name) or 1) for each in sizes} - peaks.keys()
+    return found
 
 
 def _local_seconds(estimate: Estimate) -> sympy.Expr:

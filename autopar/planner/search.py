@@ -97,6 +97,7 @@ def _meshes(estimator: Estimator, base: Strategy, pinned: set[str], global_batch
         raise StrategyError(
             f"global_batch={global_batch} cannot be shared equally by dp={sizes}. Use a multiple of dp."
         )
+    usable = [each for each in usable if global_batch // (each.dp or 1) >= base.micro_batches] or usable[-1:]
     for mesh in [each for each in usable if each.tp <= cluster.devices_per_node] or usable[:2]:
         for flag in (False, True) if mesh.sequence_parallel == "auto" else (mesh.sequence_parallel,):
             yield replace(mesh, sequence_parallel=flag)

@@ -4,11 +4,14 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
 
 from torch import nn
 
 KEPT = 3
 """The first and the last block often differ from the rest, so the one between them stands for all the others."""
+_NEGLIGIBLE_BUFFER_BYTES = 2**20
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,7 @@ class Stack:
 
 
 def find_stacks(model: nn.Module) -> list[Stack]:
-    """The outermost lists in which all blocks but the first have the same parameters, and none is shared."""
+    """The outermost lists in which all blocks but the first are alike, and none is shared."""
     stacks: list[Stack] = []
     for path, module in model.named_modules():
         is_list = isinstance(module, nn.ModuleList | nn.Sequential) and len(module) > KEPT
@@ -51,9 +54,35 @@ def find_stacks(model: nn.Module) -> list[Stack]:
             if each is not None
         }
         counted = sum(len(list(each.parameters())) for each in blocks if each is not None)
-        if len(kinds) == 1 and counted == len(list(module.parameters())) > 0:
+        if len(kinds) == 1 and counted == len(list(module.parameters())) > 0 and _can_stand_in(list(module.children())):
             stacks.append(Stack(path, len(blocks)))
     return stacks
+
+
+def _can_stand_in(blocks: list[nn.Module]) -> bool:
+    """Whether the blocks left out hide nothing: no large buffers, and no settings of their own such as a window."""
+    kept = {id(each) for block in blocks[:KEPT] for each in block.buffers()}
+    hidden = {id(each): each.nbytes for block in blocks[KEPT:] for each in block.buffers() if id(each) not in kept}
+    settings = [_settings(block) for block in blocks[1:]]
+    if sum(hidden.values()) > _NEGLIGIBLE_BUFFER_BYTES or any(each.keys() != settings[0].keys() for each in settings):
+        return False
+    columns = ([each[key] for each in settings] for key in settings[0])
+    # A number that counts up by one is the block's index.
+    return all(
+        all(a == b for a, b in pairwise(values))
+        or all(type(a) is type(b) is int and b == a + 1 for a, b in pairwise(values))
+        for values in columns
+    )
+
+
+def _settings(block: nn.Module) -> dict[tuple[str, type, str], Any]:
+    """Floats are left out: a rate or a scale changes no shape."""
+    return {
+        (path, type(module), name): value
+        for path, module in block.named_modules()
+        for name, value in vars(module).items()
+        if all(isinstance(each, int | str | None) for each in (value if isinstance(value, tuple) else (value,)))
+    }
 
 
 @contextmanager

@@ -64,7 +64,7 @@ class Workload:
     def _trace(self, samples: int, dtype: torch.dtype | None, whole: bool) -> Traced:
         if (key := (samples, dtype, whole)) not in self._traces:
             stacks = [] if whole else find_stacks(self.model)
-            with fp32_masters(self.model, dtype is not None, restore=True):
+            with _as_if_fp32(self.model, dtype is not None):
                 parameters = describe_parameters(self.model)
                 try:
                     with shortened(self.model, stacks):
@@ -101,21 +101,37 @@ def _runs_in_turn(program: Program, stack: Stack) -> bool:
     return indices == sorted(indices) and set(indices) == set(range(KEPT))
 
 
-@contextmanager
-def fp32_masters(model: nn.Module, wanted: bool, restore: bool = False) -> Iterator[None]:
-    """Under `precision`, widen a 16-bit model. That loses nothing, so it is undone on an error or with `restore`."""
-    tensors = [*model.named_parameters(), *model.named_buffers()] if wanted else []
+def _narrow_tensors(model: nn.Module) -> list[torch.Tensor]:
+    tensors = [*model.named_parameters(), *model.named_buffers()]
     for name, tensor in tensors:
         if tensor.dtype is torch.float64 and isinstance(tensor, nn.Parameter):
             raise AutoparError(f"precision keeps fp32 master weights, but {name} is float64. Call model.float() first.")
-    narrow = [(tensor, tensor.dtype) for _, tensor in tensors if tensor.dtype in (torch.bfloat16, torch.float16)]
-    for tensor, _ in narrow:
-        tensor.data = tensor.data.float()
+    return [tensor for _, tensor in tensors if tensor.dtype in (torch.bfloat16, torch.float16)]
+
+
+@contextmanager
+def fp32_masters(model: nn.Module, wanted: bool) -> Iterator[None]:
+    """Under `precision`, widen a 16-bit model. That loses nothing, so it is undone on an error."""
+    narrow = [(tensor, tensor.dtype) for tensor in _narrow_tensors(model)] if wanted else []
     try:
+        for tensor, _ in narrow:
+            tensor.data = tensor.data.float()
         yield
     except BaseException:
-        restore = True
-        raise
-    finally:
-        for tensor, dtype in narrow if restore else ():
+        for tensor, dtype in narrow:
             tensor.data = tensor.data.to(dtype)
+        raise
+
+
+@contextmanager
+def _as_if_fp32(model: nn.Module, wanted: bool) -> Iterator[None]:
+    """A trace reads no weights, so their stand-ins are never written, and the model gets its own storage back."""
+    narrow = [(tensor, tensor.data) for tensor in _narrow_tensors(model)] if wanted else []
+    try:
+        for tensor, data in narrow:
+            is_weight = isinstance(tensor, nn.Parameter)
+            tensor.data = torch.empty_like(data, dtype=torch.float32) if is_weight else data.float()
+        yield
+    finally:
+        for tensor, data in narrow:
+            tensor.data = data

@@ -62,6 +62,7 @@ def test_dump_writes_any_rank_of_any_cluster(run, tmp_path):
         ([], {"cluster": "8xa1000"}, "Did you mean"),
         (["--recompute", "ful"], {}, "Did you mean 'full'"),
         (["--memory-budget", "-5GB"], {}, "not a size"),
+        (["--memory-budget", "900GB"], {}, "smaller --memory-budget"),
         (["--overrides", "{"], {}, "not JSON"),
         ([], {"model": "missing.json"}, "no file"),
     ],
@@ -78,3 +79,15 @@ def test_bad_input_gets_one_line_and_status_2(run, flags, options, message):
 def test_presets_have_a_plan_that_fits(run, model, cluster):
     result = run("plan", "--global-batch", 1024, "--seq-len", 512, "--json", model=model, cluster=cluster)
     assert json.loads(result.stdout)["plans"][0]["fits"]
+
+
+def test_seq_len_resizes_the_inputs_of_a_factory(run):
+    assert "2 sequences of 128 tokens" in run("estimate", "--zero", 0, "--recompute", "none", "--seq-len", 128).stdout
+
+
+@pytest.mark.wide
+def test_a_model_with_few_positions_needs_no_seq_len(run, tmp_path):
+    config = {"model_type": "gpt2", "n_layer": 1, "n_embd": 16, "n_head": 2, "n_positions": 32}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    result = run("estimate", "--zero", 0, "--recompute", "none", "--formulas", model=str(tmp_path))
+    assert "sequences of 32 tokens" in result.stdout and "positions for 32" in result.stdout

@@ -146,3 +146,46 @@ def strategy_of(run):
         run.backward(run.loss(0, rank))
     run.update(optimizer)
     return getattr(run.model, "strategy", None)
+
+
+def small(width=256):
+    return nn.Sequential(nn.Embedding(8, width), nn.Linear(width, width), nn.Tanh(), nn.Linear(width, 8))
+
+
+def test_formulas_follow_a_peak_that_moves_as_the_batch_grows():
+    def at(size):
+        fields = {"zero": 0, "recompute": "none", "optimizer": "sgd", "memory_budget": "50MB"}
+        return autopar.estimate(small(), fields, tokens(size, 4), cluster="1xa100")
+
+    largest = formulas(at(2)._estimate).largest("batch")
+    assert at(largest).fits and not at(largest + largest // 20).fits
+
+
+def test_blocks_that_hide_buffers_or_settings_are_not_shortened():
+    def stacks(change):
+        model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(6)))
+        for index, block in enumerate(model):
+            change(block, index)
+        return find_stacks(model)
+
+    assert stacks(lambda block, index: vars(block).update(index=index, rate=index / 10))
+    assert not stacks(lambda block, index: vars(block).update(window=128 if index % 2 else None))
+    assert not stacks(lambda block, index: block.register_buffer("mask", torch.empty(512, 512)))
+
+
+def test_a_16_bit_model_keeps_its_own_storage():
+    model = small().bfloat16()
+    before = [each.data for each in model.parameters()]
+    autopar.estimate(model, {"precision": "bf16", "recompute": "none"}, tokens(), cluster="1xa100")
+    assert all(each.is_set_to(data) for each, data in zip(model.parameters(), before, strict=True))
+
+
+def test_pinned_micro_batches_rule_out_only_the_meshes_with_too_few_samples():
+    fixed = {"micro_batches": 4, "recompute": "none"}
+    plans = autopar.plan(small(), tokens(), cluster="2xa100", global_batch=4, fixed=fixed)
+    assert {each.strategy.dp for each in plans} == {1}
+
+
+def test_a_budget_above_the_device_makes_nothing_fit():
+    fields = {"recompute": "none", "memory_budget": "4000GB"}
+    assert not autopar.estimate(small(), fields, tokens(), cluster="1xa100", global_batch=2**21).fits
