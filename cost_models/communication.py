@@ -23,7 +23,9 @@ def seconds(call: Collective, mesh: Mesh, cluster: Cluster) -> sympy.Expr:
     else:
         # All of it passes through the root's link: once along a ring, or once per peer.
         busiest = sympy.sympify(call.nbytes) * (ranks - 1 if pairs_up(call, mesh, cluster.backend) else 1)
-    hops = (2 if call.kind == "all_reduce" else 1) * (ranks - 1)
+    # NCCL turns to trees where a ring's latency would show, so only gloo pays for every rank.
+    depth = (ranks - 1).bit_length() if cluster.backend == "nccl" else ranks - 1
+    hops = (2 if call.kind == "all_reduce" else 1) * depth
     return link.latency_seconds + hops * link.hop_seconds + busiest / link.bytes_per_second
 
 

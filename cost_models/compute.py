@@ -19,6 +19,7 @@ class Work:
     """Of matrix products and convolutions. Everything else is bound by memory."""
     moved_bytes: Size = 0
     dtype: torch.dtype = torch.float32
+    is_attention: bool = False
 
 
 def _input(node: fx.Node, name: str) -> TensorType:
@@ -87,11 +88,16 @@ def work(node: fx.Node) -> Work:
     elif name.endswith("_like") or name.startswith("new_"):
         inputs = []
     flops = _attention(node) if is_attention(node) else _FLOPS[name](node) if name in _FLOPS else 0
-    return Work(flops, sum(each.nbytes for each in (*inputs, *outputs)), inputs[0].dtype if inputs else torch.float32)
+    moved = sum(each.nbytes for each in (*inputs, *outputs))
+    return Work(flops, moved, inputs[0].dtype if inputs else torch.float32, is_attention(node))
 
 
 def seconds(cost: Work, device: Device, sizes: Sizes) -> float:
     if cost.moved_bytes == 0:
         return 0.0
-    computing = sizes(cost.flops) / device.flops(cost.dtype)
-    return device.op_seconds + max(computing, sizes(cost.moved_bytes) / device.memory_bytes_per_second)
+    moving = sizes(cost.moved_bytes) / device.memory_bytes_per_second
+    if cost.flops == 0:
+        return device.op_seconds + moving / device.streaming_efficiency
+    efficiency = device.attention_efficiency if cost.is_attention else device.product_efficiency
+    computing = sizes(cost.flops) / (device.flops(cost.dtype) * efficiency)
+    return device.op_seconds + max(computing, moving) + device.exposed_share * min(computing, moving)

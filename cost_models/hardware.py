@@ -31,6 +31,14 @@ class Device:
     """The fixed cost of launching one op."""
     threads: int = 1
     """Of a CPU. Some kernels give each one a buffer."""
+    product_efficiency: float = 1.0
+    """The share of the device's FLOP/s that matrix products reach in a long training run."""
+    attention_efficiency: float = 1.0
+    """The same for fused attention."""
+    streaming_efficiency: float = 1.0
+    """The share of the memory's rate that all other kernels reach."""
+    exposed_share: float = 0.0
+    """How much of the shorter of a product's arithmetic and traffic the longer fails to hide. It slows thin ones."""
 
     def flops(self, dtype: torch.dtype) -> float:
         return {8: self.flops_64, 4: self.flops_32}.get(dtype.itemsize, self.flops_16)
@@ -41,7 +49,7 @@ class Link:
     latency_seconds: float
     """Per collective."""
     hop_seconds: float
-    """Per rank that a ring passes through."""
+    """Per level of NCCL's tree, or per rank of gloo's ring."""
     bytes_per_second: float
     """One way: per device inside a node, per node between nodes."""
 
@@ -92,11 +100,49 @@ class Cluster:
         return replace(self.between_nodes, bytes_per_second=shared)
 
 
+# Fitted to published runs by benchmarks/score_runs.py, as docs/cost-model.md describes.
+FITTED = {
+    "ampere_product": 0.831,
+    "ampere_attention": 0.561,
+    "hopper_product": 0.708,
+    "hopper_attention": 0.362,
+    "blackwell_product": 0.597,
+    "streaming_efficiency": 1.0,
+    "exposed_share": 0.786,
+    "op_seconds": 7.58e-6,
+    "hop_seconds": 5.87e-6,
+    "nvlink_efficiency": 0.8,
+    "network_efficiency": 0.95,
+}
+_GENERATIONS = {"v": "ampere", "a": "ampere", "h": "hopper", "b": "blackwell"}
+
+
+def with_constants(nominal: Cluster, constants: dict[str, float]) -> Cluster:
+    """`nominal` has its links' vendor rates. A generation that lacks a constant takes Hopper's."""
+    generation = _GENERATIONS[nominal.device.name[0]]
+    device = replace(
+        nominal.device,
+        op_seconds=constants["op_seconds"],
+        product_efficiency=constants[f"{generation}_product"],
+        attention_efficiency=constants.get(f"{generation}_attention", constants["hopper_attention"]),
+        streaming_efficiency=constants["streaming_efficiency"],
+        exposed_share=constants["exposed_share"],
+    )
+    within, between = (
+        Link(link.latency_seconds, constants["hop_seconds"], link.bytes_per_second * constants[efficiency])
+        for link, efficiency in (
+            (nominal.within_node, "nvlink_efficiency"),
+            (nominal.between_nodes, "network_efficiency"),
+        )
+    )
+    return replace(nominal, device=device, within_node=within, between_nodes=between)
+
+
 def _node(name: str, gib: int, memory: float, tflops: tuple[float, float, float], nvlink: float, gbps: int) -> Cluster:
-    """From vendor figures. Kernels reach about 85% of the memory bandwidth and NCCL about 77% of a link's."""
+    """From vendor figures. A plain copy reaches about 85% of the memory bandwidth."""
     flops_16, flops_32, flops_64 = (each * 1e12 for each in tflops)
     device = Device(name, gib * GIB, 0.85 * memory * 1e9, flops_16, flops_32, flops_64)
-    return Cluster(device, 8, 8, Link(15e-6, 3e-6, 0.77 * nvlink * 1e9), Link(30e-6, 5e-6, 0.77 * gbps * 1e9 / 8))
+    return with_constants(Cluster(device, 8, 8, Link(15e-6, 0, nvlink * 1e9), Link(30e-6, 0, gbps * 1e9 / 8)), FITTED)
 
 
 _PRESETS = {

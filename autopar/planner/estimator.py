@@ -24,8 +24,10 @@ from autopar.passes.bucket_communication import choose_size
 from autopar.passes.bucket_communication.placement import Action, Timing, exchanged_buckets, schedule_for
 from autopar.passes.context import Context, budget_bytes
 from autopar.passes.order import PASSES
+from autopar.passes.recompute.rewrite import recomputing
 from autopar.passes.sharding_partition import choose_partition
 from autopar.planner.degrees import mesh_of
+from autopar.planner.execution_profile import EMITTED, ExecutionProfile, FusingCosts
 from autopar.planner.unroll import Unrolling
 from autopar.planner.workload import GivenTrace, Workload
 from autopar.strategy import Strategy, compute_dtype
@@ -100,8 +102,8 @@ class Detail:
 class Estimator(Generic[Source]):
     """Keeps what strategies have in common, since a search prices hundreds of them."""
 
-    def __init__(self, workload: Source, cluster: Cluster) -> None:
-        self.workload, self.cluster = workload, cluster
+    def __init__(self, workload: Source, cluster: Cluster, profile: ExecutionProfile = EMITTED) -> None:
+        self.workload, self.cluster, self._profile = workload, cluster, profile
         self._programs: dict[Any, Program] = {}
         self._unrollings: dict[Any, Unrolling] = {}
         self._locals: dict[Any, tuple[CostModel, np.ndarray, np.ndarray, np.ndarray, float]] = {}
@@ -111,12 +113,17 @@ class Estimator(Generic[Source]):
 
     def on(self, cluster: Cluster) -> "Estimator[Source]":
         """For more or fewer of the same devices. The local programs do not depend on how many there are."""
-        other = Estimator(self.workload, cluster)
+        return self.sibling(self.workload, cluster, self._profile)
+
+    def sibling(self, workload: Source, cluster: Cluster, profile: ExecutionProfile) -> "Estimator[Source]":
+        """For the same trace at other sizes or depths. What the passes made of it is shared."""
+        other = Estimator(workload, cluster, profile)
         other._programs, other._unrollings = self._programs, self._unrollings
         return other
 
     def costs(self, strategy: Strategy, program: Program) -> CostModel:
-        return CostModel(self.cluster, optimizer_cost(strategy.optimizer), program.hints)
+        kind = FusingCosts if self._profile.fuses_pointwise else CostModel
+        return kind(self.cluster, self._profile.optimizer(optimizer_cost(strategy.optimizer)), program.hints)
 
     def unrolling(self, strategy: Strategy, samples: int) -> tuple[Unrolling, Program]:
         """One rank's work under the strategy's local fields, and the trace with its sizes."""
@@ -142,7 +149,10 @@ class Estimator(Generic[Source]):
             if key not in self._programs:
                 self._programs[key] = run(program, context)
             program = self._programs[key]
+        key += (self._profile.recomputed, *traced.stacks)
         if key not in self._unrollings:
+            if self._profile.recomputed:
+                program = recomputing(program, self._profile.recomputed(program))
             self._unrollings[key] = Unrolling(program, traced, self.cluster.backend)
         return self._unrollings[key], traced.program
 
@@ -195,9 +205,11 @@ class Estimator(Generic[Source]):
         if (key := self._placement_key(strategy)) not in self._sizes:
             self._sizes[key] = choose_size(program, timing, Context(strategy, costs))
         if (order := (key, unrolling)) not in self._schedules:
-            self._schedules[order] = schedule_for(program, timing, self._sizes[key])
+            self._schedules[order] = self._profile.retyped(schedule_for(program, timing, self._sizes[key]))
         schedule = self._schedules[order]
         actions = [*timing.forward(schedule), *timing.backward(schedule)]
+        if self._profile.flat_gradients:
+            actions = [replace(each, position=len(computing)) for each in actions]
 
         # Until the last micro-batch, `train_step` puts off the reductions of stages 0 and 1.
         early = [
@@ -218,6 +230,9 @@ class Estimator(Generic[Source]):
             _memory(timing, schedule, actions, activations, costs, index, state, rounds > 1)
             for index, state in states.items()
         )
+        if self._profile.flat_gradients:
+            flat = np.full(len(activations) + 1, sum(each.nbytes for each in schedule.gradients))
+            profiles = (each | {"gradients": flat} for each in profiles)
         detail = Detail(unrolling, timing, schedule, costs, max(profiles, key=lambda each: sum(each.values()).max()))  # type: ignore[union-attr]
         pinned = replace(strategy, partition=timing.partition.kind, bucket_mb=schedule.bucket_bytes / 2**20)
         return Estimate(

@@ -1,0 +1,251 @@
+"""Predict the step time, memory and outcome of published training runs: predict_runs.py IN.csv OUT.csv
+
+The planner's estimator prices each row, with an execution profile that follows from the input columns. There is no
+pipeline pass, so a row with pp > 1 gets a plain estimate: one stage's layers, plus the bubble and the sends.
+"""
+
+import argparse
+import csv
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from published_model import Shape, attention_cores, estimator_of, every_second_product, whole_blocks
+
+from autopar.cost_models.hardware import FITTED, GIB, Cluster
+from autopar.errors import AutoparError, StrategyError
+from autopar.ir.facts import facts
+from autopar.planner.estimator import Estimate
+from autopar.planner.execution_profile import ExecutionProfile
+from autopar.planner.shallow import KEPT, Stack
+from autopar.strategy import Strategy
+
+PREDICTED = ("predicted_step_seconds", "predicted_memory_gib", "predicted_outcome")
+EARLY_ATTENTION = 0.625
+"""The speed of the first flash kernels, which MPT's runs used, relative to today's. score_runs.py fits it."""
+_CHOICES = {"arch": ("gpt", "mpt", "llama"), "recompute": ("none", "selective", "full"), "dtype": ("bf16", "fp16")}
+_BLANKS = {"inter_node_gbps": "0", "virtual_stages": "1", "gpus_per_node": "8", "torch_compile": "false"}
+
+
+@dataclass(frozen=True)
+class Run:
+    """The only columns that a prediction sees."""
+
+    arch: str
+    layers: int
+    hidden: int
+    heads: int
+    kv_heads: int
+    ffn_hidden: int
+    vocab: int
+    seq_len: int
+    gpu: str
+    gpus_per_node: int
+    inter_node_gbps: float
+    dp: int
+    tp: int
+    pp: int
+    virtual_stages: int
+    zero_stage: int
+    sequence_parallel: bool
+    recompute: str
+    flash_attention: bool
+    torch_compile: bool
+    dtype: str
+    micro_batch: int
+    global_batch: int
+
+    @staticmethod
+    def parse(row: Mapping[str, str]) -> "Run":
+        values = {}
+        for each in fields(Run):
+            text = (row.get(each.name) or _BLANKS.get(each.name, "")).strip().lower()
+            choices = ("true", "false") if each.type is bool else _CHOICES.get(each.name)
+            if choices and text not in choices:
+                raise StrategyError(f"{each.name}={text!r} is not valid. Use one of {', '.join(choices)}.")
+            least = 1 if each.type is int and each.name != "zero_stage" else 0
+            if each.type in (int, float) and not (re.fullmatch(r"\d+(\.\d*)?", text) and float(text) >= least):
+                raise StrategyError(f"{each.name}={text!r} is not valid. Use a number, {least} or more.")
+            values[each.name] = {bool: "true".__eq__, int: lambda x: int(float(x))}.get(each.type, each.type)(text)
+        return Run(**values)
+
+    @property
+    def is_fsdp(self) -> bool:
+        """Stages 0 and 1 are taken to be Megatron's, and stages 2 and 3 FSDP's."""
+        return self.zero_stage >= 2
+
+    @property
+    def rounds(self) -> int:
+        return max(1, round(self.global_batch / (self.dp * self.micro_batch)))
+
+    @property
+    def stage_layers(self) -> int:
+        return -(-self.layers // self.pp)
+
+    @property
+    def depth(self) -> int:
+        """Of the model that the estimator prices."""
+        return max(self.stage_layers, KEPT)
+
+
+def cluster_of(run: Run) -> Cluster:
+    """One pipeline stage's devices."""
+    match = re.fullmatch(r"(v100|a100|h100|h200|b200)(?:-sxm\d?)?(?:-(\d+)gb)?(?:-sxm\d?)?(-hbm2e)?", run.gpu)
+    if not match:
+        raise StrategyError(f"Unknown GPU {run.gpu!r}. Use v100, a100, h100, h200 or b200, as in a100 or a100-40gb.")
+    cluster = Cluster.load("a100-40gb" if match.group(1, 2) == ("a100", "40") else match[1])
+    device, network = cluster.device, cluster.between_nodes
+    if match[2] and not device.name.endswith(f"-{match[2]}gb"):
+        device = replace(device, memory_bytes=int(match[2]) * GIB)
+    if match[1] == "h100" and (match[3] or match[2] == "94"):
+        device = replace(device, memory_bytes_per_second=device.memory_bytes_per_second * 2400 / 3350)
+    if match[1] == "h100" and match[3]:
+        # This part is capped at 500 of 700 W, and power grows with about the cube of the clock.
+        device = replace(device, flops_16=device.flops_16 * (500 / 700) ** (1 / 3))
+    if run.arch == "mpt":
+        device = replace(device, attention_efficiency=device.attention_efficiency * EARLY_ATTENTION)
+    if run.inter_node_gbps:
+        network = replace(network, bytes_per_second=FITTED["network_efficiency"] * run.inter_node_gbps * 1e9 / 8)
+    devices = run.dp * run.tp
+    return replace(cluster, device=device, devices=devices, devices_per_node=run.gpus_per_node, between_nodes=network)
+
+
+def shape_of(run: Run) -> Shape:
+    plain = run.is_fsdp and run.arch == "llama" and not run.torch_compile
+    vocab = run.vocab + -run.vocab % np.lcm(64, run.tp).item()
+    kv_heads = max(run.kv_heads, run.tp)
+    # Only Megatron repeats all of a block, and one that ends in dropout has nothing to leave out.
+    reentrant = run.recompute == "full" and run.arch != "gpt" and not run.is_fsdp
+    sizes = (run.hidden, run.heads, kv_heads, run.ffn_hidden, vocab)
+    return Shape(run.arch, *sizes, run.flash_attention, plain, reentrant)
+
+
+def profile_of(run: Run) -> ExecutionProfile:
+    selective = every_second_product if run.is_fsdp and run.flash_attention else attention_cores
+    if run.is_fsdp:
+        # 16 bytes a parameter either way. MPT's trainer sums gradients in 16 bits.
+        is_wide = run.arch != "mpt"
+        optimizer_bytes = 10 if is_wide else 12
+    else:
+        # In fp16 Megatron sums 16-bit gradients, and its optimizer has an fp32 copy of them.
+        is_wide = run.dtype == "bf16"
+        optimizer_bytes = 12 if is_wide else 16
+    return ExecutionProfile(
+        fuses_pointwise=run.torch_compile,
+        gradient_dtype=torch.float32 if is_wide else None,
+        optimizer_bytes=optimizer_bytes,
+        flat_gradients=not run.is_fsdp,
+        recomputed={"none": None, "selective": selective, "full": whole_blocks}[run.recompute],
+    )
+
+
+def estimate_of(run: Run) -> Estimate:
+    """Of one stage's layers between the embedding and the head."""
+    matrices = 2 + 2 * run.kv_heads / run.heads + (3 if run.arch == "llama" else 2) * run.ffn_hidden / run.hidden
+    block_mb = 2 * matrices * run.hidden**2 / run.tp / 2**20
+    strategy = Strategy(
+        dp=run.dp,
+        shard_size=run.dp,
+        tp=run.tp,
+        zero=run.zero_stage,
+        partition="even",
+        bucket_mb=1.01 * block_mb if run.is_fsdp else 1024,
+        sequence_parallel=run.sequence_parallel and run.tp > 1,
+        recompute="none",
+        micro_batches=run.rounds,
+    )
+    estimator = estimator_of(shape_of(run), run.depth, run.seq_len, cluster_of(run), profile_of(run))
+    return estimator.estimate(strategy, run.rounds * run.micro_batch)
+
+
+def in_middle_block(found: Estimate) -> np.ndarray:
+    stack = Stack("blocks", KEPT)
+    return np.array([stack.index_of(facts(node).module) == 1 for node in found.detail.unrolling.nodes])
+
+
+def extra_layers(run: Run) -> float:
+    """Runs of one layer on one micro-batch that a step lasts beyond the estimate: mainly the pipeline's bubble."""
+    return (run.pp - 1) * run.stage_layers / run.virtual_stages + (run.stage_layers - run.depth) * run.rounds
+
+
+def step_seconds(run: Run, found: Estimate) -> float:
+    if run.pp == 1 and run.layers >= KEPT:
+        return found.step_seconds
+    detail, cluster = found.detail, found.cluster
+    in_block = in_middle_block(found)[detail.unrolling.origins]
+    layer = np.diff(detail.timing.elapsed)[in_block].sum() / (run.depth - 2)
+    is_local = run.dp * run.tp * run.pp <= run.gpus_per_node
+    link = cluster.within_node if is_local else cluster.between_nodes
+    rate = link.bytes_per_second / (1 if is_local else run.gpus_per_node)
+    send = link.latency_seconds + 2 * run.micro_batch * run.seq_len * run.hidden / run.tp / rate
+    sends = 2 * (run.rounds * run.virtual_stages + run.pp - 1) * (run.pp > 1)
+    return float(found.step_seconds + extra_layers(run) * layer + sends * send)
+
+
+def peak_bytes(run: Run, found: Estimate) -> float:
+    if run.pp == 1 and run.layers >= KEPT:
+        return found.peak_bytes
+    detail = found.detail
+    kept = detail.costs.sizes(detail.unrolling.kept_per_block())
+    parameters = detail.unrolling.parameters
+    # A stage has the embedding or the head, and may have fewer layers than were priced.
+    absent = sum(each.numel for each in parameters if each.name.startswith("head.") and run.pp > 1)
+    absent += (run.depth - run.stage_layers) * sum(each.numel for each in parameters if "blocks.0." in each.name)
+    activations = detail.memory_bytes["activations"]
+    state = (found.peak_bytes - found.memory_bytes["activations"]) * (1 - absent / sum(e.numel for e in parameters))
+    # Under one-forward-one-backward the first stage holds `pp` micro-batches, and more when stages interleave.
+    interleaved = (run.pp - 1) / run.virtual_stages if run.virtual_stages > 1 else 0
+    in_flight = min(run.pp + interleaved, run.rounds)
+    in_block = activations[:-1][in_middle_block(found)[detail.unrolling.origins]].max()
+    first = in_block + kept * (run.stage_layers * in_flight - run.depth + 1)
+    last = activations.max() + kept * (run.stage_layers - run.depth)
+    return float(state + max(first, last))
+
+
+def read_rows(path: Path) -> list[dict[str, str]]:
+    with path.open(newline="", encoding="utf-8-sig") as file:
+        return list(csv.DictReader(file))
+
+
+def estimates(rows: list[dict[str, str]]) -> Iterator[tuple[Run, Estimate]]:
+    """Every row is checked before the first is traced."""
+    line, runs = 0, []
+    try:
+        for line, row in enumerate(rows, 2):  # noqa: B007
+            runs.append(Run.parse(row))
+            cluster_of(runs[-1])
+        for line, run in enumerate(runs, 2):
+            if line % 20 == 0:
+                print(f"{line} of {len(runs)}", file=sys.stderr, flush=True)
+            yield run, estimate_of(run)
+    except AutoparError as error:
+        print(f"Line {line}: {error}", file=sys.stderr)
+        raise SystemExit(2) from None
+
+
+def prediction(run: Run, found: Estimate) -> dict[str, str]:
+    peak = peak_bytes(run, found)
+    outcome = "ok" if peak <= found.cluster.usable_bytes else "oom"
+    return dict(zip(PREDICTED, (f"{step_seconds(run, found):.6g}", f"{peak / GIB:.2f}", outcome), strict=True))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("runs", type=Path)
+    parser.add_argument("out", type=Path)
+    arguments = parser.parse_args()
+    if not arguments.runs.is_file() or not (rows := read_rows(arguments.runs)):
+        parser.error(f"{arguments.runs} is not a CSV file with runs in it.")
+    rows = [row | prediction(*each) for row, each in zip(rows, estimates(rows), strict=True)]
+    with arguments.out.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, list(rows[0]))
+        writer.writeheader()
+        writer.writerows(rows)
+
+
+if __name__ == "__main__":
+    main()
