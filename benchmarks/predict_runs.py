@@ -11,6 +11,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -61,7 +62,8 @@ class Run:
 
     @staticmethod
     def parse(row: Mapping[str, str]) -> "Run":
-        values = {}
+        values: dict[str, Any] = {}
+        readers: dict[Any, Any] = {bool: "true".__eq__, int: lambda text: int(float(text)), float: float, str: str}
         for each in fields(Run):
             text = (row.get(each.name) or _BLANKS.get(each.name, "")).strip().lower()
             choices = ("true", "false") if each.type is bool else _CHOICES.get(each.name)
@@ -70,7 +72,7 @@ class Run:
             least = 1 if each.type is int and each.name != "zero_stage" else 0
             if each.type in (int, float) and not (re.fullmatch(r"\d+(\.\d*)?", text) and float(text) >= least):
                 raise StrategyError(f"{each.name}={text!r} is not valid. Use a number, {least} or more.")
-            values[each.name] = {bool: "true".__eq__, int: lambda x: int(float(x))}.get(each.type, each.type)(text)
+            values[each.name] = readers[each.type](text)
         return Run(**values)
 
     @property
@@ -219,8 +221,8 @@ def estimates(rows: list[dict[str, str]]) -> Iterator[tuple[Run, Estimate]]:
             runs.append(Run.parse(row))
             cluster_of(runs[-1])
         for line, run in enumerate(runs, 2):
-            if line % 20 == 0:
-                print(f"{line} of {len(runs)}", file=sys.stderr, flush=True)
+            if (done := line - 2) % 20 == 0:
+                print(f"{done} of {len(runs)} runs", file=sys.stderr, flush=True)
             yield run, estimate_of(run)
     except AutoparError as error:
         print(f"Line {line}: {error}", file=sys.stderr)

@@ -5,7 +5,7 @@ A fit needs each run's kernels and collectives. They do not depend on the consta
 
 import argparse
 import pickle
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -75,8 +75,8 @@ def _nominal(cluster: Cluster) -> Cluster:
 def features_of(run: Run, found: Estimate) -> Features:
     unrolling, costs, schedule = found.detail.unrolling, found.detail.costs, found.detail.schedule
     mesh = found.detail.timing.program.mesh
-    kernels: dict[compute.Work, float] = Counter()
-    collectives: dict[Collective, float] = Counter()
+    kernels: dict[compute.Work, float] = defaultdict(float)
+    collectives: dict[Collective, float] = defaultdict(float)
     for node, count in zip(unrolling.nodes, unrolling.counts().tolist(), strict=True):
         if node.target in ops.STARTS:
             call = collective(unrolling.program, node, 0)
