@@ -304,9 +304,10 @@ def _memory(
         kept = len(bucket.share(index, mesh.shard)) * bucket.dtype.itemsize
         first = started["reduce", number] if bucket.owner is None else timing.opened(bucket)
         hold("gradients", kept, 0 if accumulating else first, end)
-    after = np.append(activations, activations[-1] + costs.optimizer_scratch_bytes(state))
+    after = np.append(activations, activations[-1])
     lasting = {
         "weights": np.full(end + 1, state.weight_bytes),
         "optimizer": np.full(end + 1, state.optimizer_bytes + state.counter_bytes),
     }
+    lasting["optimizer"][end] += costs.optimizer_scratch_bytes(state)
     return lasting | {"activations": after} | {kind: np.cumsum(each)[:-1] for kind, each in changes.items()}

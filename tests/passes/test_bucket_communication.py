@@ -114,7 +114,8 @@ def test_each_bucket_starts_as_soon_as_it_is_complete(zero, kind):
     reductions = [node for node in starts(final) if node.target is not ops.start_gather]
     assert len(reductions) > 8
     for start in reductions:
-        last_write = [node for node in final.nodes if node.target in ops.WRITES and node.args[0] is start.args[0]][-1]
+        writes = (node for node in final.nodes if node.target in ops.WRITES)
+        *_, last_write = (node for node in writes if start.args[0] in (node, node.args[0]))
         # One op may finish several gradients at once, as a layer norm's backward does.
         assert not compute_between(final, last_write, start), start
 
