@@ -30,7 +30,9 @@ def model_state(program: Program, optimizer: OptimizerCost, index: int) -> Model
     for segment in program.partition.segments if program.partition else ():
         bucket, ranks = segment.bucket, program.mesh.shard
         share = bucket.share(index, ranks)
-        stored += (len(share) if segment.shards_masters else bucket.numel) * bucket.dtype.itemsize
+        # At stage 0 the parameters keep their own storages, so there is no padding between them.
+        whole = bucket.numel if segment.stage else sum(slot.numel for slot in bucket.slots)
+        stored += (len(share) if segment.shards_masters else whole) * bucket.dtype.itemsize
         if segment.working_dtype:
             stored += (len(share) if segment.stage == 3 else bucket.numel) * segment.working_dtype.itemsize
         if all(program.parameters[each].trainable for each in bucket.parameters):

@@ -8,19 +8,7 @@ from tests.support.marks import stages, sweep
 from tests.support.reference import adamw, check_training
 from tests.support.zoo import ZOO
 
-QUICK = [
-    ("gpt2", 2, 2),
-    ("llama", 3, 2),
-    ("t5", 1, 2),
-    ("bert", 0, 2),
-    ("vit", 3, 1),
-    ("resnet", 2, 2),
-    ("mixtral", 2, 2),
-    ("lora_llama", 3, 2),
-    ("transformer_encoder", 1, 2),
-    ("nanogpt", 3, 3),
-    *product(["mlp"], range(4), [1, 4]),
-]
+QUICK = [("llama", 3, 2), ("bert", 0, 2), ("resnet", 2, 2), ("transformer_encoder", 1, 2), ("mlp", 2, 3)]
 
 
 @pytest.mark.parametrize(("name", "zero", "world_size"), sweep(product(ZOO, range(4), range(1, 5)), QUICK))

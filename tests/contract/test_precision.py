@@ -65,7 +65,7 @@ def as_accurate_as_autocast(strategy, precision, workload=STACK, surround=False)
     assert {each.dtype for each in autopar.full_state_dict(model).values()} == {torch.float32}
 
 
-QUICK = [("zero0", "fp16"), ("zero2 even", "bf16"), ("zero3", "bf16"), ("sequence", "fp16")]
+QUICK = [("zero2 even", "bf16"), ("sequence", "fp16")]
 
 
 @pytest.mark.parametrize(("name", "precision"), sweep([(name, each) for name in STRATEGIES for each in DTYPES], QUICK))
@@ -241,7 +241,7 @@ def edited_masters(strategy):
         check(True)
 
 
-@pytest.mark.parametrize("name", sweep(STRATEGIES, ["zero0", "zero1", "zero3 even"]))
+@pytest.mark.parametrize("name", sweep(STRATEGIES, ["zero1", "zero3 even"]))
 def test_edits_of_trainable_and_frozen_masters_reach_the_next_call(ranks, name):
     ranks.run(2, edited_masters, STRATEGIES[name])
 

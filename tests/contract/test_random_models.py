@@ -76,7 +76,7 @@ def train_irregularly(run, seed, make_optimizer):
         run.update(optimizer, max_norm=rng.choice([0.1, 1e9]), set_to_none=rng.random() < 0.5)
 
 
-@pytest.mark.parametrize("seed", sweep(range(80), quick=range(8)))
+@pytest.mark.parametrize("seed", sweep(range(80), quick=range(3)))
 def test_random_model_under_a_random_strategy_follows_the_reference(ranks, seed):
     rng = random.Random(f"strategy {seed}")
     world_size = rng.randint(2, 4)

@@ -40,19 +40,19 @@ def same_bits(strategy, modes, workload=STACK, marker="tanh", **options):
 
 
 @pytest.mark.parametrize(
-    "name", sweep(["zero2", "zero3", "zero3 even", "mixed stages", "tp", "sequence"], ["zero3", "sequence"])
+    "name", sweep(["zero2", "zero3", "zero3 even", "mixed stages", "tp", "sequence"], ["sequence"])
 )
 def test_results_with_dropout_keep_their_bits(ranks, name):
     ranks.run(2, same_bits, STRATEGIES[name], ["full", "selective"])
 
 
-@pytest.mark.parametrize(("world_size", "zero"), sweep([(1, 0), (2, 3), (3, 0)], [(1, 0), (3, 0)]))
+@pytest.mark.parametrize(("world_size", "zero"), sweep([(1, 0), (2, 3), (3, 0)], [(1, 0)]))
 def test_batch_norm_statistics_and_the_random_state_move_once(ranks, world_size, zero):
     ranks.run(world_size, same_bits, {"zero": zero}, ["full"], batch_norm=True)
 
 
 @pytest.mark.wide
-@pytest.mark.parametrize("name", ["zero3", "sequence"])
+@pytest.mark.parametrize("name", ["sequence"])
 def test_attention_with_dropout_keeps_its_bits(ranks, name):
     ranks.run(2, same_bits, STRATEGIES[name], ["full"], ZOO["nanogpt"], "gelu")
 
@@ -67,9 +67,7 @@ CHECKPOINTED = [
 ]
 
 
-@pytest.mark.parametrize(
-    ("name", "mode", "reentrant"), sweep(CHECKPOINTED, [("zero3", "full", True), ("zero3", "none", False)])
-)
+@pytest.mark.parametrize(("name", "mode", "reentrant"), sweep(CHECKPOINTED, [("zero3", "full", True)]))
 def test_a_model_that_checkpoints_itself_equals_the_reference(ranks, name, mode, reentrant):
     ranks.run(2, check_training, partial(Stack, reentrant=reentrant), {**STRATEGIES[name], "recompute": mode})
 

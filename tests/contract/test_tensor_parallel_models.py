@@ -5,8 +5,7 @@ from tests.support.reference import check_training
 
 MODELS = ["gpt2", "llama", "t5", "bert", "vit", "lora_llama", "transformer_encoder", "nanogpt", "mixtral", "mlp"]
 MESHES = [(1, 2), (1, 4), (2, 2)]
-QUICK = {("llama", 2, 2, True), ("t5", 1, 2, True), ("gpt2", 1, 2, False), ("nanogpt", 1, 4, True), ("vit", 1, 2, True)}
-QUICK |= {("transformer_encoder", 1, 2, True), ("lora_llama", 1, 2, False), ("bert", 1, 2, False)}
+QUICK = {("llama", 1, 2, True), ("gpt2", 1, 2, False)}
 CASES = [(name, dp, tp, flag) for name in MODELS for dp, tp in MESHES for flag in (False, True)]
 
 

@@ -22,8 +22,7 @@ LOSSES = {
     "summed": {"loss": {"reduction": "sum", "label_smoothing": 0.1}},
     "per token": {"loss": {"reduction": "none", "label_smoothing": 0.1}, "class_weights": True},
 }
-QUICK_ATTENTIONS = {("fused unequal", True), ("two key heads", True), ("one key head, fused", False)}
-QUICK_ATTENTIONS |= {("per-head bias and norm", True)}
+QUICK_ATTENTIONS = {("fused unequal", True), ("two key heads", True)}
 
 
 @pytest.mark.parametrize(("variant", "sequence_parallel"), sweep(product(ATTENTIONS, (False, True)), QUICK_ATTENTIONS))
@@ -44,7 +43,7 @@ def hidden_states(size, length):
     return {"input": torch.randn(size, length, HIDDEN, dtype=torch.float64)}
 
 
-@pytest.mark.parametrize("sequence_parallel", sweep((False, True), [True]))
+@pytest.mark.parametrize("sequence_parallel", sweep((False, True), []))
 def test_unusual_blocks_with_a_replicated_input_follow_the_reference(ranks, sequence_parallel):
     workload = Workload(unusual_blocks, hidden_states)
     ranks.run(2, check_training, workload, {"tp": 2, "sequence_parallel": sequence_parallel})
@@ -179,7 +178,7 @@ def replicated_weights_after_training():
     return [model.state_dict()[f"block.{name}"].tolist() for name in names]
 
 
-@pytest.mark.parametrize("tp", sweep((2, 4), [4]))
+@pytest.mark.parametrize("tp", sweep((2, 4), [2]))
 def test_replicas_stay_bit_identical_under_sequence_parallelism(ranks, tp):
     first, *others = ranks.run(tp, replicated_weights_after_training)
     assert all(each == first for each in others)

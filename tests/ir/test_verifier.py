@@ -89,7 +89,7 @@ def never_hand_on(program):
     ],
 )
 def test_ill_formed_program_is_rejected(damage, message):
-    program = after_passes(of_shapes([(4, 4)] * 4), 2, zero=2, bucket_mb=0)
+    program = after_passes(of_shapes([(3, 3)] * 4), 2, zero=2, bucket_mb=0)
     damage(program)
     with pytest.raises(VerifierError, match=message):
         verify(program)
@@ -102,7 +102,7 @@ def test_runner_names_the_pass_that_broke_the_program(monkeypatch):
 
     monkeypatch.setitem(order.PASSES, "careless", careless)
     with pytest.raises(VerifierError, match=r"After the pass careless: .* produced twice"):
-        after_passes(of_shapes([(4, 4)] * 4), 2, zero=2)
+        after_passes(of_shapes([(3, 3)] * 4), 2, zero=2)
 
 
 def test_buckets_in_different_orders_are_a_mismatch():

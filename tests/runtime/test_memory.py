@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import autopar
+from tests.support.marks import sweep
 
 # By path, because FairScale installs a package named `benchmarks` that hides ours.
 measure_peak_bytes = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/peak_memory.py"))["measure_peak_bytes"]
@@ -42,19 +43,19 @@ def test_stage_0_holds_all_weights_and_all_gradients(ranks):
     assert ranks.run(2, peak_in_models, 0, "auto") == pytest.approx([2, 2], abs=0.1)
 
 
-@pytest.mark.parametrize("partition", ["construction", "even"])
+@pytest.mark.parametrize("partition", sweep(["construction", "even"], ["construction"]))
 def test_stage_2_never_holds_all_gradients(ranks, partition):
     for peak in ranks.run(2, peak_in_models, 2, partition):
         assert 0.5 <= peak - 1 < 0.75
 
 
-@pytest.mark.parametrize("partition", ["construction", "even"])
+@pytest.mark.parametrize("partition", sweep(["construction", "even"], ["construction"]))
 def test_stage_3_holds_less_in_all_than_the_weights_alone(ranks, partition):
     for peak in ranks.run(4, peak_in_models, 3, partition):
         assert 0.5 <= peak < 0.95
 
 
-@pytest.mark.parametrize("partition", ["construction", "even"])
+@pytest.mark.parametrize("partition", sweep(["construction", "even"], ["construction"]))
 def test_stage_3_frees_each_gather_in_evaluation(ranks, partition):
     for peak in ranks.run(2, peak_in_models, 3, partition, backward=False):
         assert 0.5 <= peak < 0.7
