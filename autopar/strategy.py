@@ -14,12 +14,14 @@ import torch
 from autopar.cost_models.optimizers import OPTIMIZERS
 from autopar.documents import looks_like_path
 from autopar.errors import StrategyError
+from autopar.ir.pipeline import Timetable
 from autopar.plan_format import read_fields
 from autopar.units import parse_bytes
 
 PARTITIONS = ("auto", "construction", "use", "greedy", "even")
 RECOMPUTE = ("auto", "none", "selective", "full")
 PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
+SCHEDULES = ("1f1b", "gpipe", "interleaved")
 _OVERRIDABLE: dict[str, Collection[Any]] = {"zero": range(4), "recompute": RECOMPUTE, "tp": (1,)}
 
 
@@ -31,6 +33,8 @@ class Strategy:
     """Data-parallel degree. By default, all the ranks left over."""
     tp: int = 1
     """Tensor-parallel degree. These ranks are neighbours, and take the same batch."""
+    pp: int = 1
+    """Pipeline degree, the outermost mesh axis. The ranks of one pipeline take the same batch."""
     zero: int | Literal["auto"] = "auto"
     """0 shards nothing, 1 optimizer state, 2 also gradients, 3 also weights."""
     shard_size: int | None = None
@@ -52,6 +56,10 @@ class Strategy:
     """`"bf16"` or `"fp16"`, with fp32 master weights and gradient sums. By default the model's own."""
     micro_batches: int = 1
     """The pieces into which `train_step` cuts a batch."""
+    schedule: str = "1f1b"
+    """The order of the micro-batches in a pipeline: `"1f1b"`, `"gpipe"` or `"interleaved"`."""
+    virtual_stages: int | None = None
+    """Stages per rank under the interleaved schedule, by default 2."""
     overrides: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, hash=False)
     """From an `fnmatch` pattern on module names to that module's `zero`, `recompute` or `tp`. The last match wins."""
 
@@ -64,17 +72,20 @@ class Strategy:
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
-        for name in ("dp", "shard_size"):
+        for name in ("dp", "shard_size", "virtual_stages"):
             value = getattr(self, name)
             self._require(name, value is None or (_is_integer(value) and value >= 1), "a whole number, 1 or more")
         self._require(
             "zero", self.zero == "auto" or (_is_integer(self.zero) and self.zero in range(4)), "0, 1, 2, 3 or 'auto'"
         )
-        for name in ("tp", "micro_batches"):
+        for name in ("tp", "pp", "micro_batches"):
             self._require(name, _is_integer(value := getattr(self, name)) and value >= 1, "a whole number, 1 or more")
         flag = self.sequence_parallel
         self._require("sequence_parallel", flag == "auto" or isinstance(flag, bool), "True, False or 'auto'")
         self._require_one_of("partition", PARTITIONS)
+        self._require_one_of("schedule", SCHEDULES)
+        if self.schedule != "interleaved":
+            self._require("virtual_stages", self.virtual_stages in (None, 1), "it with schedule='interleaved'")
         if self.optimizer is not None:
             self._require_one_of("optimizer", OPTIMIZERS)
         size = self.bucket_mb
@@ -131,6 +142,12 @@ class Planned(Protocol):
 
 def compute_dtype(strategy: Strategy) -> torch.dtype | None:
     return PRECISIONS.get(strategy.precision or "")
+
+
+def timetable(strategy: Strategy, micro_batches: int | None = None) -> Timetable:
+    turns = (strategy.virtual_stages or 2) if strategy.schedule == "interleaved" and strategy.pp > 1 else 1
+    kind = strategy.schedule if strategy.pp > 1 else "1f1b"
+    return Timetable(kind, strategy.pp, turns, micro_batches or strategy.micro_batches)
 
 
 def setting(strategy: Strategy, name: str, module: str) -> tuple[Any, str | None]:

@@ -25,10 +25,12 @@ def model_state(program: Program, optimizer: OptimizerCost, index: int) -> Model
     """For the rank at `index` in its shard group."""
     stored, padding, owned = 0, 0, []
     if program.partition is None:
-        stored = sum(parameter.nbytes for parameter in program.parameters)
-        owned = [(parameter, parameter.shape) for parameter in program.parameters]
+        owned = [(each, each.shape) for number, each in enumerate(program.parameters) if program.holds(number)]
+        stored = sum(parameter.nbytes for parameter, _ in owned)
     for segment in program.partition.segments if program.partition else ():
         bucket, ranks = segment.bucket, program.mesh.shard
+        if not program.holds(bucket.slots[0].parameter):
+            continue
         share = bucket.share(index, ranks)
         # At stage 0 the parameters keep their own storages, so there is no padding between them.
         whole = bucket.numel if segment.stage else sum(slot.numel for slot in bucket.slots)

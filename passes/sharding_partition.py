@@ -78,17 +78,26 @@ def _loads(program: Program, context: Context) -> list[int]:
 def _whole(program: Program, context: Context, kind: str) -> Partition:
     ranks = program.mesh.shard
     order = first_use_order(program) if kind == "use" else list(range(len(program.parameters)))
-    loads = list(map(_loads(program, context).__getitem__, order))
-    owners = dict(zip(order, (greedy_owners if kind == "greedy" else contiguous_owners)(loads, ranks), strict=True))
+    loads = _loads(program, context)
+    held: dict[int, list[int]] = {}
+    for index in order:
+        for place in program.holders(index):
+            held.setdefault(place, []).append(index)
+    owners: dict[int, int] = {}
+    imbalance = 1.0
+    for _, indices in sorted(held.items()):
+        proposed = (greedy_owners if kind == "greedy" else contiguous_owners)([loads[each] for each in indices], ranks)
+        totals = [0] * ranks
+        for index, owner in zip(indices, proposed, strict=True):
+            # A weight that pipeline stages share has one owner on all of them, so that its gradients can be added.
+            totals[owners.setdefault(index, owner)] += loads[index]
+        imbalance = max(imbalance, max(totals) * ranks / (sum(totals) or 1))
     segments = [
         _segment(program, list(run), stage, owner)
         for stage, alike in _alike(program, context, order)
         for owner, run in (groupby(alike, owners.__getitem__) if stage else [(EVERYONE, iter(alike))])
     ]
-    totals = [0] * ranks
-    for parameter, load in zip(order, loads, strict=True):
-        totals[owners[parameter]] += load
-    return Partition(kind, tuple(segments), max(totals) * ranks / sum(totals) if any(totals) else 1.0)
+    return Partition(kind, tuple(segments), imbalance)
 
 
 def _even(program: Program, context: Context) -> Partition:
@@ -118,9 +127,8 @@ def _alike(program: Program, context: Context, order: Sequence[int]) -> Iterator
     for index in order:
         parameter = program.parameters[index]
         # The gradients of weights that tensor parallelism replicates may come last, and would hold up a mixed bucket.
-        groups.setdefault(
-            (stages[index], parameter.dtype, parameter.working_dtype, parameter.trainable, index in program.splits), []
-        ).append(index)
+        kind = (stages[index], parameter.dtype, parameter.working_dtype, parameter.trainable, index in program.splits)
+        groups.setdefault((*kind, program.cut and program.cut.homes[index]), []).append(index)
     return ((stages[group[0]], group) for group in groups.values())
 
 

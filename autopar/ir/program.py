@@ -12,6 +12,7 @@ from torch import fx
 from autopar.ir import ops
 from autopar.ir.facts import Facts, Phase, facts
 from autopar.ir.mesh import Mesh
+from autopar.ir.pipeline import Cut
 from autopar.ir.sharding import Bucket, Partition, Schedule, pack
 from autopar.ir.split import Split, WeightSplit
 
@@ -67,6 +68,11 @@ class Program:
     mesh: Mesh = field(default_factory=Mesh)
     rank: int = 0
     splits: Mapping[int, WeightSplit] = field(default_factory=dict)
+    cut: Cut | None = None
+    turn: int = 0
+    """Which of the rank's pipeline stages the graph is, or is to become."""
+    blocks: Mapping[str, int] = field(default_factory=dict)
+    """By node name, the repeated block that it belongs to. A stage may have too few of them to find them again."""
     partition: Partition | None = None
     schedule: Schedule | None = None
     recomputed: frozenset[str] = frozenset()
@@ -85,6 +91,21 @@ class Program:
     @property
     def trains(self) -> bool:
         return bool(self.placeholders("tangent"))
+
+    @property
+    def stage(self) -> int:
+        return self.turn * self.mesh.pp + self.mesh.index("pp", self.rank)
+
+    def holders(self, parameter: int) -> tuple[int, ...]:
+        """The places along the pipeline whose ranks have a parameter."""
+        return tuple(sorted({stage % self.mesh.pp for stage in self.cut.homes[parameter]})) if self.cut else (0,)
+
+    def holds(self, parameter: int) -> bool:
+        return not self.cut or self.mesh.index("pp", self.rank) in self.holders(parameter)
+
+    def serves(self, parameter: int) -> bool:
+        """Whether this graph moves the parameter's buckets. The stand-in speaks for all of the rank's stages."""
+        return self.stage in self.cut.homes[parameter] if self.cut and self.is_traced else self.holds(parameter)
 
     def refit(self, bucket: Bucket) -> Bucket:
         """A bucket that rank 0 laid out, for this rank's sizes. They differ where a split is uneven."""

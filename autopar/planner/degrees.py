@@ -9,16 +9,19 @@ from autopar.strategy import Strategy
 
 
 def with_degrees(strategy: Strategy, world_size: int) -> Strategy:
-    if world_size % strategy.tp:
+    inner = strategy.tp * strategy.pp
+    named = [name for name in ("tp", "pp") if getattr(strategy, name) > 1] or ["tp"]
+    given, product = " with ".join(f"{name}={getattr(strategy, name)}" for name in named), " times ".join(named)
+    if world_size % inner:
         raise StrategyError(
-            f"tp={strategy.tp} does not fit a world of {world_size} rank(s). Use tp={_listed_divisors(world_size)}, "
-            f"or start {strategy.tp} ranks with torchrun --nproc-per-node {strategy.tp}."
+            f"{given} does not fit a world of {world_size} rank(s). Use {product}={_listed_divisors(world_size)}, "
+            f"or start {inner} ranks with torchrun --nproc-per-node {inner}."
         )
-    dp = world_size // strategy.tp
+    dp = world_size // inner
     if strategy.dp not in (None, dp):
         raise StrategyError(
-            f"dp={strategy.dp} with tp={strategy.tp} does not fit a world of {world_size} rank(s). Use dp={dp}, leave "
-            f"dp out, or start as many ranks as dp times tp with torchrun --nproc-per-node."
+            f"dp={strategy.dp} with {given} does not fit a world of {world_size} rank(s). Use dp={dp}, leave "
+            f"dp out, or start as many ranks as dp times {product} with torchrun --nproc-per-node."
         )
     shard_size = strategy.shard_size or dp
     if dp % shard_size:
@@ -32,7 +35,7 @@ def mesh_of(strategy: Strategy) -> Mesh:
     assert strategy.dp and strategy.shard_size
     is_sharded = strategy.zero or any(each.get("zero") for each in strategy.overrides.values())
     shard = strategy.shard_size if is_sharded else 1
-    return Mesh(strategy.dp // shard, shard, strategy.tp)
+    return Mesh(strategy.dp // shard, shard, strategy.tp, strategy.pp)
 
 
 def divisors(number: int) -> list[int]:

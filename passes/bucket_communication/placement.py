@@ -193,7 +193,7 @@ def schedule_for(program: Program, timing: Timing, bucket_bytes: int) -> Schedul
 
     Parameters that this trace does not use travel too, next to their neighbours: another rank's trace may use them.
     """
-    segments = timing.partition.segments
+    segments = [each for each in timing.partition.segments if program.serves(each.bucket.slots[0].parameter)]
     weights = tuple(
         each for segment in segments if segment.stage for each in _buckets(program, segment, bucket_bytes, False)
     )
