@@ -25,9 +25,14 @@ def read_fields(path: str | os.PathLike[str], known: Collection[str], overridabl
     fields = _values(entries["strategy"], known)
     if "overrides" in fields:
         fields["overrides"] = {
-            pattern: _values(each, overridable) for pattern, each in fields["overrides"].table().items()
+            pattern: _override(each, overridable) for pattern, each in fields["overrides"].table().items()
         }
     return fields
+
+
+def _override(table: Entry, known: Collection[str]) -> dict[str, Any]:
+    """Here a null `offload` is not the default: it turns offload off for the module."""
+    return ({"offload": None} if "offload" in table.table(known) else {}) | _values(table, known)
 
 
 def _values(table: Entry, known: Collection[str]) -> dict[str, Any]:
@@ -42,6 +47,8 @@ def _values(table: Entry, known: Collection[str]) -> dict[str, Any]:
 def _value(name: str, entry: Entry) -> Any:
     if name == "overrides":
         return entry
+    if name == "offload_dir":
+        return entry.value
     if name in _COUNTS:
         return entry.whole()
     if name == "memory_budget":

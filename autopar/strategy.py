@@ -22,7 +22,13 @@ PARTITIONS = ("auto", "construction", "use", "greedy", "even")
 RECOMPUTE = ("auto", "none", "selective", "full")
 PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
 SCHEDULES = ("1f1b", "gpipe", "interleaved")
-_OVERRIDABLE: dict[str, Collection[Any]] = {"zero": range(4), "recompute": RECOMPUTE, "tp": (1,)}
+OFFLOAD = ("cpu", "disk")
+_OVERRIDABLE: dict[str, Collection[Any]] = {
+    "zero": range(4),
+    "recompute": RECOMPUTE,
+    "offload": (None, *OFFLOAD),
+    "tp": (1,),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +60,10 @@ class Strategy:
     """Bytes per rank, or text such as `"40GiB"`. By default the device's free memory less a tenth."""
     precision: str | None = None
     """`"bf16"` or `"fp16"`, with fp32 master weights and gradient sums. By default the model's own."""
+    offload: str | None = None
+    """`"cpu"` or `"disk"`: where model state goes that `memory_budget` has no room for. Without a budget, all of it."""
+    offload_dir: str | os.PathLike[str] | None = None
+    """The folder for the files of `offload="disk"`. By default the system's temporary one."""
     micro_batches: int = 1
     """The pieces into which `train_step` cuts a batch."""
     schedule: str = "1f1b"
@@ -61,7 +71,8 @@ class Strategy:
     virtual_stages: int | None = None
     """Stages per rank under the interleaved schedule, by default 2."""
     overrides: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, hash=False)
-    """From an `fnmatch` pattern on module names to that module's `zero`, `recompute` or `tp`. The last match wins."""
+    """From an `fnmatch` pattern on module names to that module's `zero`, `recompute`, `offload` or `tp`. The last
+    match wins."""
 
     def __new__(cls, *positional: Any, **given: Any) -> Self:
         if positional:
@@ -100,6 +111,13 @@ class Strategy:
         object.__setattr__(
             self, "overrides", {key: self._override(key, value) for key, value in self.overrides.items()}
         )
+        if self.offload is not None:
+            self._require_one_of("offload", OFFLOAD)
+        if self.offload_dir is not None:
+            folder = os.fspath(self.offload_dir) if isinstance(self.offload_dir, os.PathLike) else self.offload_dir
+            self._require("offload_dir", isinstance(folder, str) and folder != "" and "\0" not in folder, "a path")
+            self._require("offload_dir", "disk" in offload_tiers(self), "it with offload='disk'")
+            object.__setattr__(self, "offload_dir", folder)
 
     def _override(self, pattern: Any, settings: Any) -> dict[str, Any]:
         if not isinstance(pattern, str) or not isinstance(settings, Mapping):
@@ -112,7 +130,7 @@ class Strategy:
                     f"overrides[{pattern!r}] cannot set {name!r}. {suggestion(str(name), _OVERRIDABLE)}"
                 )
             allowed = dict.fromkeys((*_OVERRIDABLE[name], *([self.tp] if name == "tp" else [])))
-            if not (_is_integer(value) or isinstance(value, str)) or value not in allowed:
+            if not (_is_integer(value) or isinstance(value, str | None)) or value not in allowed:
                 raise StrategyError(
                     f"overrides[{pattern!r}] has {name}={value!r}. Use one of {', '.join(map(repr, allowed))}."
                 )
@@ -144,6 +162,12 @@ def compute_dtype(strategy: Strategy) -> torch.dtype | None:
     return PRECISIONS.get(strategy.precision or "")
 
 
+def offload_tiers(strategy: Strategy) -> set[str]:
+    """Those that the strategy or any of its overrides names."""
+    named = (strategy.offload, *(each.get("offload") for each in strategy.overrides.values()))
+    return {each for each in named if each}
+
+
 def timetable(strategy: Strategy, micro_batches: int | None = None) -> Timetable:
     turns = (strategy.virtual_stages or 2) if strategy.schedule == "interleaved" and strategy.pp > 1 else 1
     kind = strategy.schedule if strategy.pp > 1 else "1f1b"
@@ -165,7 +189,7 @@ def check_overrides(strategy: Strategy, model: torch.nn.Module) -> None:
     first_names: dict[int, str] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         first = first_names.setdefault(id(parameter), name)
-        for key in ("zero", "tp") if first != name else ():
+        for key in ("zero", "tp", "offload") if first != name else ():
             value, scope = setting(strategy, key, name.rpartition(".")[0])
             if scope is not None and value != setting(strategy, key, first.rpartition(".")[0])[0]:
                 raise StrategyError(

@@ -87,6 +87,8 @@ _DEVICE_KEYS = {
     "tflops_fp64": _Key("flops_64", _flops, _write_flops, 0.8),
     "op_overhead": _Key("op_seconds", _seconds, _write_seconds),
     "threads": _Key("threads", Entry.whole, int),
+    "host_bandwidth": _Key("host_bytes_per_second", _bandwidth, _write_bandwidth, 0.77),
+    "disk_bandwidth": _Key("disk_bytes_per_second", _bandwidth, _write_bandwidth),
 }
 _LINK_KEYS = {
     "bandwidth": _Key("bytes_per_second", _bandwidth, _write_bandwidth, 0.77),

@@ -40,6 +40,10 @@ class Device:
     """The share of the memory's rate that all other kernels reach."""
     exposed_share: float = 0.0
     """How much of the shorter of a product's arithmetic and traffic the longer fails to hide. It slows thin ones."""
+    host_bytes_per_second: float = 20e9
+    """Between the device and pinned host memory, one way. The default is what PCIe 4 reaches."""
+    disk_bytes_per_second: float = 2e9
+    """Of the node's disk, which its devices share. The default is one NVMe drive's."""
 
     def flops(self, dtype: torch.dtype) -> float:
         return {8: self.flops_64, 4: self.flops_32}.get(dtype.itemsize, self.flops_16)
@@ -138,7 +142,8 @@ def with_constants(nominal: Cluster, constants: dict[str, float]) -> Cluster:
 def _node(name: str, gib: int, memory: float, tflops: tuple[float, float, float], nvlink: float, gbps: int) -> Cluster:
     """From vendor figures. A plain copy reaches about 85% of the memory bandwidth."""
     flops_16, flops_32, flops_64 = (each * 1e12 for each in tflops)
-    device = Device(name, gib * GIB, 0.85 * memory * 1e9, flops_16, flops_32, flops_64)
+    host = 0.77e9 * {"v": 16, "a": 32}.get(name[0], 64)
+    device = Device(name, gib * GIB, 0.85 * memory * 1e9, flops_16, flops_32, flops_64, host_bytes_per_second=host)
     return with_constants(Cluster(device, 8, 8, Link(15e-6, 0, nvlink * 1e9), Link(30e-6, 0, gbps * 1e9 / 8)), FITTED)
 
 
@@ -184,4 +189,5 @@ def this_host(device: torch.device, ranks: int, local_ranks: int) -> Cluster:
     threads = min(torch.get_num_threads(), (os.cpu_count() or 1) / local_ranks)
     memory = psutil.virtual_memory().available // local_ranks
     cpu = Device("cpu", memory, 15e9, 50e9 * threads, 100e9 * threads, 50e9 * threads, threads=torch.get_num_threads())
+    cpu = replace(cpu, host_bytes_per_second=cpu.memory_bytes_per_second / 2, disk_bytes_per_second=1e9)
     return Cluster(cpu, ranks, local_ranks, Link(100e-6, 50e-6, 2e9), Link(200e-6, 100e-6, 1e9), "gloo")
