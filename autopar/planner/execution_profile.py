@@ -15,6 +15,7 @@ from autopar.cost_models.prediction import CostModel
 from autopar.ir import ops
 from autopar.ir.program import Program
 from autopar.ir.sharding import Schedule
+from autopar.planner.stages import Cutter
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,12 @@ class ExecutionProfile:
     """Whether all gradients lie in one lasting buffer, which is reduced in place once backward has ended."""
     recomputed: Callable[[Program], Collection[str]] | None = None
     """Names the nodes of forward that run again, in place of the recompute pass."""
+    cutter: Cutter | None = None
+    """Cuts the pipeline's stages, in place of the balance by time."""
+    scatters_messages: bool = False
+    """Whether tensor-parallel ranks each send a part of what they all have, and gather it on the other side."""
+    blocking_messages: bool = False
+    """Whether a stage stands still while its messages travel."""
 
     def optimizer(self, named: OptimizerCost) -> OptimizerCost:
         return named if self.optimizer_bytes is None else OptimizerCost(self.optimizer_bytes // 2, temporaries=0)

@@ -12,6 +12,7 @@ from autopar.cost_models.prediction import CostModel
 from autopar.ir import ops
 from autopar.ir.collectives import collective
 from autopar.planner.estimator import Estimate
+from autopar.strategy import timetable
 from autopar.torch_private import FloorDiv
 
 _LARGEST_SIZE = 2**24
@@ -66,12 +67,12 @@ def formulas(estimate: Estimate) -> Formulas:
         )
         return smooth + (value - smooth.xreplace(sizes))
 
-    activations, total = detail.memory_bytes["activations"][:-1], np.sum([*detail.memory_bytes.values()], axis=0)
-    seconds = anchored(estimate.strategy.micro_batches * _local_seconds(estimate), estimate.step_seconds)
+    activations, total = detail.activation_bytes(detail.costs), np.sum([*detail.memory_bytes.values()], axis=0)
+    seconds = anchored(_passes(estimate) * _local_seconds(estimate), estimate.step_seconds)
 
     def peak_position(symbol: sympy.Symbol, size: int) -> int:
         costs = CostModel(estimate.cluster, detail.costs.optimizer, {**sizes, symbol: size})
-        growth = detail.unrolling.activation_bytes(costs) - activations
+        growth = detail.activation_bytes(costs) - activations
         return int(np.argmax(total + np.append(growth, growth[-1])))
 
     # The peak moves as sizes change, so add the moment of the true peak at each limit until the limits stand.
@@ -79,10 +80,18 @@ def formulas(estimate: Estimate) -> Formulas:
     positions = {detail.peak_position}
     while positions:
         for each in sorted(positions):
-            peaks[each] = anchored(detail.unrolling.activations_at(min(each, len(activations) - 1)), int(total[each]))
+            peaks[each] = anchored(detail.activations_at(min(each, len(activations) - 1)), int(total[each]))
         found = Formulas(sympy.Max(*peaks.values(), evaluate=False), seconds, dict(sizes), estimate.budget_bytes)
         positions = {peak_position(each, found.largest(each.name) or 1) for each in sizes} - peaks.keys()
     return found
+
+
+def _passes(estimate: Estimate) -> float:
+    """How many runs of the whole model on a micro-batch take as long as the step's local work and its bubble."""
+    table, local = timetable(estimate.strategy), estimate.detail.local
+    loads = [sum(each.seconds(local.elapsed)) for each in local.stages(table.stages)]
+    busiest = max(sum(loads[rank :: table.ranks]) for rank in range(table.ranks))
+    return (table.micro_batches * busiest + estimate.bubble_seconds) / sum(loads)
 
 
 def _local_seconds(estimate: Estimate) -> sympy.Expr:

@@ -126,8 +126,9 @@ def _bounded(
     )
     for mode, count in product([mesh.recompute] if "recompute" in pinned else _MODES, rounds):
         local = replace(mesh, recompute=mode, micro_batches=count)
-        unrolling, costs, computing, waiting, activations, _ = estimator.local(local, -(-replica_batch // count))
-        seconds, kept = float((computing + waiting).sum()) * count, int(activations.max())
+        work = estimator.local(local, -(-replica_batch // count))
+        unrolling, costs = work.unrolling, work.costs
+        seconds, kept = float(work.elapsed[-1]) * count / mesh.pp, int(work.activations.max())
         weights = sum(each.nbytes for each in unrolling.parameters)
         read = sum(each.numel * (each.working_dtype or each.dtype).itemsize for each in unrolling.parameters)
         trained = [each for each in unrolling.parameters if each.trainable]
@@ -143,7 +144,7 @@ def _bounded(
                 + gradients / (shards if stage in (2, 3) else 1)
                 + read / (shards if stage == 3 else 1)
             )
-            yield seconds, 0 if mesh.overrides else nbytes, replace(local, zero=stage, shard_size=group)  # type: ignore[arg-type]
+            yield seconds, 0 if mesh.overrides or mesh.pp > 1 else nbytes, replace(local, zero=stage, shard_size=group)  # type: ignore[arg-type]
 
 
 def _blend(ladder: list[Estimate]) -> Iterator[Estimate]:

@@ -5,7 +5,8 @@ depends on how data parallelism shards the model, so one unrolling serves every 
 """
 
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import cached_property
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import sympy
@@ -16,12 +17,17 @@ from autopar.cost_models.prediction import CostModel
 from autopar.cost_models.scratch import kernel_scratch_bytes
 from autopar.ir import ops
 from autopar.ir.collectives import collective
-from autopar.ir.facts import Phase, facts
+from autopar.ir.facts import Phase, facts, tensor_types
 from autopar.ir.program import Program
 from autopar.ir.specialise import specialise
 from autopar.passes.bucket_communication import bucketed
 from autopar.passes.bucket_communication.placement import Timing, schedule_for
+from autopar.planner.units import Units, find_units, is_repeated
 from autopar.planner.workload import Traced
+
+Group: TypeAlias = Literal["all", "kept", "carried", "crossing", "inputs"]
+"""Of activations: those that forward keeps for backward, those that backward makes, those that a later node of
+forward reads, and the micro-batch itself."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +45,8 @@ class Unrolling:
         """`local` has been through the passes up to recompute, for a mesh without data parallelism."""
         program = bucketed(local, schedule_for(local, Timing(local), 0))
         self.program = program = specialise(program, program.expected_results)
-        self.nodes = list(program.nodes)
+        self.nodes, self._local = list(program.nodes), local
+        self._units: dict[bool, Units] = {}
         self._activations = [each for each in memory.storages(program, backend) if each.kind != "gradients"]
         positions = {node: position for position, node in enumerate(self.nodes)}
         for node in program.calls(ops.adopt_gradient):
@@ -82,6 +89,13 @@ class Unrolling:
         tables = [(self.needed[each], shallow.needed[each]) for each in self.needed]
         tables += [(self.released[each], shallow.released[each]) for each in self.released]
         self.finished: dict[int, int] = {}
+        reads: dict[int, list[int]] = {}
+        for position in shallow.span["forward"]:
+            for each in filter(shallow.views_of.__contains__, self.nodes[position].all_input_nodes):
+                reads.setdefault(shallow.views_of[each], []).append(position)
+        self._weights = set(shallow.views_of)
+        self.readers: list[list[int]] = []
+        """Per parameter, the positions of forward that read it."""
         parameters, splits = [], {}
         for index, parameter in enumerate(traced.parameters):
             found = ((i, stack.stand_in(parameter.name)) for i, stack in enumerate(traced.stacks))
@@ -90,12 +104,72 @@ class Unrolling:
                 stack = None
             source = indices[name]
             parameters.append(replace(program.parameters[source], name=parameter.name))
+            self.readers.append([self._unrolled(each, stack, repetition) for each in reads.get(source, ())])
             if source in program.splits:
                 splits[index] = program.splits[source]
             for full, short in ((self.finished, finished), *tables):
                 if source in short:
                     full[index] = self._unrolled(short[source], stack, repetition)
         self.parameters, self.splits = tuple(parameters), splits
+
+    def units(self, between_blocks: bool) -> Units:
+        """At full depth."""
+        if between_blocks not in self._units:
+            short = find_units(self._local, self.nodes, len(self.program.phase("forward")), between_blocks)
+            forward, backward = (
+                np.repeat(np.arange(len(self.origins) + 1), counts[np.append(self.origins, len(self.nodes))])
+                for counts in (
+                    np.bincount(np.array(each[1:-1], dtype=int), minlength=len(self.nodes) + 1)
+                    for each in (short.forward, short.backward)
+                )
+            )
+            is_block = dict(zip(short.forward, short.is_block, strict=False))
+            if len(backward) != len(forward):
+                # Frozen blocks have no backward to repeat.
+                backward = np.append(backward, [len(self.origins)] * len(forward))[: len(forward)]
+            self._units[between_blocks] = Units(
+                [0, *forward.tolist(), self.forward_stop],
+                [len(self.origins), *backward[::-1].tolist(), self.forward_stop],
+                [is_block[each] for each in (0, *self.origins[forward].tolist())],
+            )
+        return self._units[between_blocks]
+
+    @cached_property
+    def repeated(self) -> np.ndarray:
+        """Per position, whether it is recomputation."""
+        return np.array(list(map(is_repeated, self.nodes)))[self.origins]
+
+    @cached_property
+    def _groups(self) -> dict[Group, list[memory.Storage]]:
+        backward = len(self.program.phase("forward"))
+        positions = {node: position for position, node in enumerate(self.nodes[:backward])}
+        crossing = []
+        for node, position in positions.items():
+            readers = [positions[each] for each in node.users if each in positions and facts(each).value is not None]
+            if readers and node.op != "placeholder" and node not in self._weights:
+                nbytes = sum(each.nbytes for each in tensor_types(facts(node).value))
+                crossing.append(memory.Storage(nbytes, "activations", position, max(readers) - 1))
+        made = [
+            each for each in self._activations if each.first >= backward or self.nodes[each.first].op != "placeholder"
+        ]
+        inputs = [facts(each) for each in self.program.placeholders("tensor").values()]
+        return {
+            "all": self._activations,
+            "kept": [each for each in made if each.first < backward <= each.last],
+            "carried": [replace(each, last=each.last - 1) for each in made if each.first >= backward],
+            "crossing": crossing,
+            "inputs": [memory.Storage(each.value.nbytes, "activations", 0, 0) for each in inputs if each.dp == "split"],
+        }
+
+    def held_bytes(self, group: Group, costs: CostModel) -> np.ndarray:
+        live = np.array(memory.live_bytes(self._groups[group], len(self.nodes), costs.sizes)[:-1], dtype=np.int64)
+        return np.maximum(np.cumsum(np.diff(live, prepend=0)[self.origins]), 0)
+
+    def held_at(self, group: Group, position: int) -> Any:
+        """The same at one position, as an expression of the symbolic sizes."""
+        passed = np.bincount(self.origins[: position + 1], minlength=len(self.nodes) + 2)
+        storages = self._groups[group]
+        return sympy.Add(*(each.nbytes * int(passed[each.first] - passed[each.last + 1]) for each in storages))
 
     def seconds(self, costs: CostModel) -> tuple[np.ndarray, np.ndarray]:
         """Per position, the time of compute and that of tensor-parallel collectives, which nothing hides."""
@@ -113,23 +187,16 @@ class Unrolling:
 
     def activation_bytes(self, costs: CostModel) -> np.ndarray:
         """Per position, everything alive other than model state and buckets."""
-        live = np.array(memory.live_bytes(self._activations, len(self.nodes), costs.sizes)[:-1], dtype=np.int64)
-        unrolled = np.cumsum(np.diff(live, prepend=0)[self.origins])
         scratch = np.array(
             [kernel_scratch_bytes(node, costs.cluster, costs.sizes) for node in self.nodes], dtype=np.int64
         )
-        return np.maximum(unrolled, 0) + scratch[self.origins]
+        return self.held_bytes("all", costs) + scratch[self.origins]
 
     def kept_per_block(self) -> Any:
         """The bytes that each repetition of the first stack's middle block keeps for backward, as an expression."""
         span = next(each.span for each in self._periods if each.phase == "forward")
         backward = len(self.program.phase("forward"))
         return sympy.Add(*(each.nbytes for each in self._activations if each.first in span and each.last >= backward))
-
-    def activations_at(self, position: int) -> Any:
-        """The same at one position, as an expression of the symbolic sizes."""
-        passed = np.bincount(self.origins[: position + 1], minlength=len(self.nodes) + 2)
-        return sympy.Add(*(each.nbytes * int(passed[each.first] - passed[each.last + 1]) for each in self._activations))
 
     def counts(self) -> np.ndarray:
         """How often each node of the shortened program runs."""
@@ -138,7 +205,7 @@ class Unrolling:
     def flops(self, costs: CostModel) -> float:
         """Of the products, those that recompute repeats left out."""
         counts = self.counts()
-        own = (position for position in self._flops if not self.nodes[position].name.endswith("_again"))
+        own = (position for position in self._flops if not is_repeated(self.nodes[position]))
         return float(sum(costs.sizes(self._flops[position]) * int(counts[position]) for position in own))
 
 

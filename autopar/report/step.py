@@ -48,7 +48,7 @@ def estimated_step(estimate: Estimate) -> Step:
     """The last micro-batch, which is the one that reduces all gradients, and the update."""
     detail = estimate.detail
     timing, schedule, costs = detail.timing, detail.schedule, detail.costs
-    program, forward_stop = timing.program, detail.unrolling.forward_stop
+    program, forward_stop = timing.program, len(detail.stage.forward)
     states = _states(program, costs)
     events = timing.events(schedule, [*timing.forward(schedule), *timing.backward(schedule)], costs)
     events.append(costs.optimizer_seconds(max(states, key=lambda each: each.gradient_bytes)))
@@ -58,7 +58,7 @@ def estimated_step(estimate: Estimate) -> Step:
     seconds, local, collectives = _progress(events, costs)
 
     # The estimator counts tensor-parallel collectives as local work, since nothing hides them.
-    computing, waiting = detail.unrolling.seconds(costs)
+    computing, waiting = (each[detail.stage.positions] for each in detail.local.seconds)
     waited = np.interp(local, timing.elapsed, np.append(0.0, np.cumsum(waiting)))
     compute = _by_phase(local - waited, computing[:forward_stop].sum(), computing.sum())
     lanes = Lanes(seconds, compute, ({"tp": np.diff(waited)} if waiting.any() else {}) | collectives)
