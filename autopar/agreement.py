@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from autopar.cost_models.prediction import Profile
 from autopar.ir.listing import listing
@@ -13,6 +14,7 @@ from autopar.passes.user_pass.definition import Pass
 from autopar.planner.budget import refusal
 from autopar.planner.resolve import Resolution
 from autopar.runtime.world import World
+from autopar.strategy import timetable
 
 _SCHEDULING_PASS = "bucket_communication"
 
@@ -39,9 +41,25 @@ class Agreement:
 
     def fit(
         self, traced: Callable[[], Program], grad_enabled: bool, trainable: tuple[bool, ...], accumulating: bool
+    ) -> list[Fitted]:
+        """One for each of this rank's pipeline stages."""
+
+        def stage(turn: int) -> Program:
+            return replace(traced(), turn=turn)
+
+        turns = range(timetable(self.resolution.strategy).turns)
+        return [self._fit(partial(stage, turn), grad_enabled, trainable, turn, accumulating) for turn in turns]
+
+    def _fit(
+        self,
+        traced: Callable[[], Program],
+        grad_enabled: bool,
+        trainable: tuple[bool, ...],
+        turn: int,
+        accumulating: bool,
     ) -> Fitted:
         """The first trace of its kind fixes the collectives for all ranks. Later ones talk to nobody."""
-        kind, partition = (grad_enabled, trainable), self.resolution.settled.partition
+        kind, partition = (grad_enabled, trainable, turn), self.resolution.settled.partition
         assert partition
         communicates = (grad_enabled and any(trainable)) or any(each.stage == 3 for each in partition.segments)
         if communicates and kind not in self._schedules:
@@ -72,8 +90,9 @@ class Agreement:
 
         proposals = self.world.together("compiling its first call of this kind", propose, kind)
         # A trace without a backward has no gradient buckets to offer, nor a schedule for one that has.
-        training = [each for each in proposals if each[0].schedule and each[0].schedule.gradients]
-        agreed = self._schedules[kind] = (training or proposals)[0]
+        training = [rank for rank, each in enumerate(proposals) if each[0].schedule and each[0].schedule.gradients]
+        peers = self.world.peers("stage")
+        agreed = self._schedules[kind] = proposals[next((rank for rank in training if rank in peers), peers[0])]
         needed_bytes = max(self.world.together("adopting the agreed collectives", adopt))
         if needed_bytes > self.budget_bytes or (not training and isinstance(kind, tuple) and kind[0]):
             del self._schedules[kind]
@@ -87,5 +106,10 @@ class Agreement:
             outcomes = [
                 replace(each, decisions=decisions) if each.name == _SCHEDULING_PASS else each for each in outcomes
             ]
-        fingerprint = zlib.crc32(listing(program).encode()) if resolution.mesh.tp > 1 else 0
+        # The listing has the sizes of the call that was traced, and a pipeline's ranks may refit at different ones.
+        fingerprint = (
+            zlib.crc32(listing(replace(program, symbols=())).encode())
+            if resolution.mesh.tp * resolution.mesh.pp > 1
+            else 0
+        )
         return Fitted(outcomes, resolution.costs(leading, accumulating).profile(leading), fingerprint)

@@ -22,6 +22,7 @@ from autopar.cost_models.hardware import Cluster, this_host
 from autopar.cost_models.model_state import model_state
 from autopar.engine import Engine, refuse_parameter_hooks, refuse_weight_updates
 from autopar.errors import AutoparError, OutOfStepError, StrategyError
+from autopar.ir.mesh import Axis
 from autopar.ir.program import Program
 from autopar.micro_batches import split_batch
 from autopar.parallel_module import ParallelModule
@@ -42,6 +43,7 @@ from autopar.strategy import Planned, Strategy, as_strategy, check_overrides, co
 from autopar.torch_private import pytree
 
 _SERIALS = itertools.count(1)
+_AXES: tuple[Axis, ...] = ("pp", "dp", "tp")
 
 
 def compile(
@@ -135,36 +137,39 @@ def _members(mesh: DeviceMesh | None) -> list[int] | None:
     if mesh is None:
         return None
     members = mesh.mesh.flatten().tolist() if isinstance(mesh, DeviceMesh) else []
-    if not members or mesh.ndim > 2 or members != sorted(members) or dist.get_rank() not in members:
+    if not members or mesh.ndim > 3 or members != sorted(members) or dist.get_rank() not in members:
         raise StrategyError(
-            "mesh must be a DeviceMesh of shape (dp,) or (dp, tp) that holds this rank, in ascending order."
+            "mesh must be a DeviceMesh of shape (dp,), (dp, tp) or (pp, dp, tp) that holds this rank, in "
+            "ascending order."
         )
     return members
 
 
 def _on_mesh(strategy: Strategy, mesh: DeviceMesh | None) -> Strategy:
-    if mesh is None or (mesh.ndim == 1 and mesh.mesh_dim_names != ("tp",)):
+    if mesh is None or (mesh.ndim == 1 and mesh.mesh_dim_names not in (("tp",), ("pp",))):
         return strategy
-    tp = mesh.size(mesh.ndim - 1)
-    if strategy.tp not in (1, tp) or (mesh.mesh_dim_names or ("tp",))[-1] != "tp":
+    given = mesh.mesh_dim_names or _AXES[-mesh.ndim :]
+    names = [name if name in _AXES else "dp" for name in given]
+    degrees: dict[str, Any] = {name: size for name, size in zip(names, mesh.shape, strict=True) if name != "dp"}
+    if names != [name for name in _AXES if name in names] or any(
+        getattr(strategy, name) not in (1, degrees.get(name)) for name in ("pp", "tp")
+    ):
         raise StrategyError(
-            f"The last dimension of {mesh} must be the tensor-parallel one: named 'tp', and of size tp."
+            f"The dimensions of {mesh} must be named 'pp', 'dp' and 'tp', in that order, and have the strategy's "
+            "sizes. Leave out those that you do not use."
         )
-    return replace(strategy, tp=tp)
+    return replace(strategy, **degrees)
 
 
 def _device_mesh(world: World) -> DeviceMesh | None:
     if not dist.is_initialized():
         return None
-    if world.mesh.tp > 1 and world.mesh.size("dp") > 1:
-        grid = torch.tensor(world.members).view(-1, world.mesh.tp)
-        return DeviceMesh.from_group(
-            [world.group("dp"), world.group("tp")], world.device.type, grid, mesh_dim_names=("dp", "tp")
-        )
-    if world.mesh.tp > 1:
-        return DeviceMesh.from_group(world.group("tp"), world.device.type, mesh_dim_names=("tp",))
-    group = world.group("dp") if world.size > 1 else dist.group.WORLD
-    return DeviceMesh.from_group(group, world.device.type, mesh_dim_names=("dp",))  # type: ignore[arg-type]
+    axes = tuple(axis for axis in _AXES if world.mesh.size(axis) > 1)
+    if len(axes) > 1:
+        grid = torch.tensor(world.members).view([world.mesh.size(axis) for axis in axes])
+        return DeviceMesh.from_group(list(map(world.group, axes)), world.device.type, grid, mesh_dim_names=axes)
+    group = world.group(axes[0]) if axes else dist.group.WORLD
+    return DeviceMesh.from_group(group, world.device.type, mesh_dim_names=axes or ("dp",))  # type: ignore[arg-type]
 
 
 def _check_model(model: Any) -> None:
@@ -228,6 +233,8 @@ def _trace_example(model: nn.Module, example_inputs: Any, strategy: Strategy, wo
             raise StrategyError(
                 f"tp={strategy.tp} finds the weights' splits in the graph. Pass example_inputs to compile."
             )
+        if strategy.pp > 1:
+            raise StrategyError(f"pp={strategy.pp} cuts the graph into stages. Pass example_inputs to compile.")
         if strategy.partition == "use":
             raise StrategyError("partition='use' orders parameters by the graph. Pass example_inputs to compile.")
         return None

@@ -34,13 +34,13 @@ _REMEMBERED_SIZES = 4096
 @dataclass(frozen=True)
 class _Compiled:
     trace: Trace
-    variants: list[tuple[Fitted, Executable]]
-    """From the least recomputation to the most. A larger batch adds one where the budget demands it."""
-    chosen: dict[Any, Executable] = field(default_factory=dict)
+    variants: list[list[tuple[Fitted, Executable]]]
+    """From the least recomputation to the most, each with this rank's stages. A larger batch may add one."""
+    chosen: dict[Any, list[Executable]] = field(default_factory=dict)
 
     @property
-    def outcomes(self) -> list[Outcome]:
-        return self.variants[0][0].outcomes
+    def outcomes(self) -> list[list[Outcome]]:
+        return [fitted.outcomes for fitted, _ in self.variants[0]]
 
 
 class Engine:
@@ -60,6 +60,10 @@ class Engine:
         session.graphs.clear()
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        call, traced, (executable,) = self.stages_for(args, kwargs)
+        return traced.finish(call.state, executable([*call.tensors, *traced.constants]))
+
+    def stages_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, Trace, list[Executable]]:
         call = self.describe(args, kwargs)
         accumulating = (
             self.resolution.strategy.micro_batches > 1
@@ -67,8 +71,7 @@ class Engine:
             or any(each.grad is not None for each in call.parameters)
         )
         compiled = self.compiled_for(call, accumulating)
-        executable = self._within_budget(compiled, call, accumulating)
-        return compiled.trace.finish(call.state, executable([*call.tensors, *compiled.trace.constants]))
+        return call, compiled.trace, self._within_budget(compiled, call, accumulating)
 
     def describe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         parameters = self.weights.parameters
@@ -105,28 +108,30 @@ class Engine:
         refuse_weight_updates(traced.program, self.world.size)
         return traced
 
-    def _within_budget(self, compiled: _Compiled, call: Call, accumulating: bool) -> Executable:
+    def _within_budget(self, compiled: _Compiled, call: Call, accumulating: bool) -> list[Executable]:
         key, program = (call.shapes, accumulating), compiled.trace.program
         if key not in compiled.chosen:
             symbols = tuple(replace(each, hint=call.tensors[each.tensor].shape[each.dim]) for each in program.symbols)
             program = replace(program, symbols=symbols)
             budget = self._agreement.budget_bytes if self._agreement.is_limited(program) else math.inf
             fitting = (
-                each
-                for fitted, each in compiled.variants
-                if fitted.profile.peak_at(program.hints, accumulating) <= budget
+                stages
+                for stages in compiled.variants
+                if all(fitted.profile.peak_at(program.hints, accumulating) <= budget for fitted, _ in stages)
             )
-            if (executable := next(fitting, None)) is None:
-                fitted = self._agreement.fit(lambda: program, *call_kind(call), accumulating)
-                executable = Executable(fitted.program, self.session, fitted.fingerprint)
-                compiled.variants.append((fitted, executable))
+            if (variant := next(fitting, None)) is None:
+                variant = self._variant(self._agreement.fit(lambda: program, *call_kind(call), accumulating))
+                compiled.variants.append(variant)
             if len(compiled.chosen) >= _REMEMBERED_SIZES:
                 compiled.chosen.clear()
-            compiled.chosen[key] = executable
+            compiled.chosen[key] = [executable for _, executable in variant]
         return compiled.chosen[key]
 
-    def add(self, traced: Trace, fitted: Fitted) -> _Compiled:
-        compiled = _Compiled(traced, [(fitted, Executable(fitted.program, self.session, fitted.fingerprint))])
+    def _variant(self, stages: list[Fitted]) -> list[tuple[Fitted, Executable]]:
+        return [(each, Executable(each.program, self.session, each.fingerprint)) for each in stages]
+
+    def add(self, traced: Trace, stages: list[Fitted]) -> _Compiled:
+        compiled, fitted = _Compiled(traced, [self._variant(stages)]), stages[0]
         self._compiled.insert(0, compiled)
         if len(self._compiled) > _MOST_TRACES:
             self._compiled.pop()

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -27,15 +28,21 @@ def train_step(
     pieces = split_batch(batch, engine.resolution.strategy.micro_batches)
     # Every backward is collective, so a rank with fewer samples than micro-batches still has to serve the others.
     rounds = engine.world.roll_call("in train_step", numbers=(len(pieces), 0, 0))[0]
+    calls = [split_example(piece) if loss_fn is None else _accepted(model.forward, piece) for piece, _ in pieces]
+
+    def weighted_loss(index: int, output: Any) -> torch.Tensor:
+        return _loss(output, pieces[index][0], loss_fn) * pieces[index][1]
+
     total: Any = 0.0
     with engine.session.same_weights(), torch.enable_grad():
+        if model._pipeline:
+            return model._pipeline.train(calls, rounds, weighted_loss, scaler, partial(_idle, model))
         for index in range(rounds):
-            piece, weight = pieces[min(index, len(pieces) - 1)]
-            is_idle = index >= len(pieces)
+            own, is_idle = min(index, len(pieces) - 1), index >= len(pieces)
             with model.no_sync() if index + 1 < rounds else nullcontext(), _idle(model) if is_idle else nullcontext():
-                args, kwargs = split_example(piece) if loss_fn is None else _accepted(model.forward, piece)
+                args, kwargs = calls[own]
                 # `loss_fn` may reach parameters without going through the model, as a weight penalty does.
-                loss = _loss(model(*args, **kwargs), piece, loss_fn) * (0.0 if is_idle else weight)
+                loss = weighted_loss(own, model(*args, **kwargs)) * (0.0 if is_idle else 1.0)
                 (loss if scaler is None else scaler.scale(loss)).backward()
             total = total if is_idle else total + loss.detach()
     return total

@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from autopar.engine import Engine
 from autopar.errors import AutoparError
 from autopar.micro_batches import train_step
+from autopar.pipelining import Pipeline
 from autopar.runtime.sharded_tensor import ShardedTensor
 from autopar.strategy import Strategy
 
@@ -20,17 +21,19 @@ class ParallelModule(nn.Module):
     """The original model's submodules, parameters and attributes under their own names, with a compiled forward."""
 
     _engine: Engine
+    _pipeline: Pipeline | None
 
     def __init__(self, engine: Engine, mesh: DeviceMesh | None) -> None:
         super().__init__()
-        model = engine.model
+        model, pipeline = engine.model, Pipeline(engine) if engine.world.mesh.pp > 1 else None
 
         @functools.wraps(model.forward)
         def forward(*args: Any, **kwargs: Any) -> Any:
-            return engine(args, kwargs)
+            return (pipeline or engine)(args, kwargs)
 
         shared = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
-        vars(self).update({name: vars(model)[name] for name in shared}, _engine=engine, _mesh=mesh, forward=forward)
+        vars(self).update({name: vars(model)[name] for name in shared}, forward=forward)
+        vars(self).update(_engine=engine, _pipeline=pipeline, _mesh=mesh)
         del vars(self)["training"]
 
     def __getattr__(self, name: str) -> Any:

@@ -101,3 +101,8 @@ def seconds(cost: Work, device: Device, sizes: Sizes) -> float:
     efficiency = device.attention_efficiency if cost.is_attention else device.product_efficiency
     computing = sizes(cost.flops) / (device.flops(cost.dtype) * efficiency)
     return device.op_seconds + max(computing, moving) + device.exposed_share * min(computing, moving)
+
+
+def is_heavy(node: fx.Node) -> bool:
+    """Whether the node is a product, a convolution or an attention."""
+    return work(node).flops != 0

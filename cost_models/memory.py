@@ -13,7 +13,7 @@ from autopar.cost_models.reshapes import copying_reshapes
 from autopar.cost_models.sizes import Sizes
 from autopar.ir import ops
 from autopar.ir.collectives import collective
-from autopar.ir.facts import Size, TensorType, facts
+from autopar.ir.facts import Size, TensorType, facts, tensor_types
 from autopar.ir.program import Program
 
 Kind: TypeAlias = Literal["activations", "gradients", "communication"]
@@ -93,6 +93,46 @@ def storages(program: Program, backend: str, accumulating: bool = False, micro_b
             if accumulating and kind == "gradients" and _may_be_deferred(program, node):
                 everything[-1].first, everything[-1].last = 0, len(nodes) - 1
     return everything
+
+
+def of_pipeline(program: Program, own: list[Storage], in_flight: int) -> list[Storage]:
+    """What a pipeline's rank holds beside `own`: other micro-batches, messages, and its other stages' gradients.
+
+    A rank with several stages is priced as if every forward in flight were of this one.
+    """
+    end, backward = len(program.graph.nodes), len(program.phase("forward"))
+    inputs = sum(node.op == "placeholder" for node in program.phase("forward"))
+    kept = sum(
+        each.nbytes for each in own if each.kind == "activations" and inputs <= each.first < backward <= each.last
+    )
+    values = [*program.calls(ops.receive), *map(ops.operand, program.calls(ops.send))]
+    messages = sum(each.nbytes for node in values for each in tensor_types(facts(node).value))
+    extra = [Storage(messages, "communication", 0, end - 1)]
+    if program.trains:
+        trained = [index for index, each in enumerate(program.parameters) if each.trainable and program.holds(index)]
+        extra.append(Storage(kept * (in_flight - 1), "activations", 0, end - 1))
+        if elsewhere := [index for index in trained if not program.serves(index)]:
+            extra.append(Storage(_gradient_bytes(program, elsewhere), "gradients", 0, end))
+        # The holders of a tied weight receive each other's gradients when all else is done.
+        tied = (_gradient_bytes(program, [i]) * (len(program.holders(i)) - 1) for i in trained)
+        extra.append(Storage(max(tied, default=0), "communication", end, end))
+    return extra
+
+
+def _gradient_bytes(program: Program, parameters: list[int]) -> int:
+    """At most, on this rank: whole up to stage 1, where reductions are put off, and else what it owns."""
+    total, mesh = 0, program.mesh
+    for index in parameters:
+        parameter = program.parameters[index]
+        segment, slot = program.partition.places[index] if program.partition else (None, None)
+        if segment and slot and segment.stage > 1:
+            total += (
+                len(segment.bucket.owned(slot, mesh.index("shard", program.rank), mesh.shard))
+                * parameter.dtype.itemsize
+            )
+        else:
+            total += parameter.nbytes
+    return total
 
 
 def _may_be_deferred(program: Program, opening: fx.Node) -> bool:

@@ -18,8 +18,11 @@ from autopar.ir import ops
 from autopar.ir.collectives import Collective, collective
 from autopar.ir.facts import facts
 from autopar.ir.listing import format_bytes, format_seconds
+from autopar.ir.pipeline import Timetable
 from autopar.ir.program import Program
 from autopar.ir.specialise import specialise
+
+_ONE_BATCH = Timetable("1f1b", 1, 1, 1)
 
 
 @dataclass(frozen=True)
@@ -57,9 +60,9 @@ class CostModel:
         optimizer: OptimizerCost,
         sizes: Mapping[sympy.Symbol, int],
         accumulating: bool = False,
-        micro_batches: int = 1,
+        timetable: Timetable = _ONE_BATCH,
     ) -> None:
-        self.micro_batches, self.hints = micro_batches, sizes
+        self.timetable, self.micro_batches, self.hints = timetable, timetable.micro_batches, sizes
         self.accumulating = accumulating
         """Whether gradients are already there when forward starts."""
         self.cluster, self.optimizer, self.sizes = cluster, optimizer, Sizes(sizes)
@@ -124,6 +127,8 @@ class Profile:
         self.program, self.state, self._costs = program, state, costs
         self._end = len(program.graph.nodes)
         self._storages: dict[bool, list[memory.Storage]] = {}
+        self.in_flight = costs.timetable.in_flight(program.mesh.index("pp", program.rank)) if program.cut else 1
+        """How many forwards' saved values are alive at once."""
         self.live_bytes = self._live(costs.sizes, costs.accumulating)
         self.peak_bytes = max(self.live_bytes)
 
@@ -137,6 +142,10 @@ class Profile:
             self._storages[accumulating] = memory.storages(
                 self.program, backend, accumulating, self._costs.micro_batches
             )
+            if self.program.cut and self.program.is_traced:
+                self._storages[accumulating] += memory.of_pipeline(
+                    self.program, self._storages[accumulating], self.in_flight
+                )
             if self.program.trains:
                 nbytes = self._costs.optimizer_scratch_bytes(self.state)
                 self._storages[accumulating].append(memory.Storage(nbytes, "activations", self._end, self._end))

@@ -7,6 +7,7 @@ from typing import TypeVar
 from autopar.cost_models.hardware import Cluster
 from autopar.cost_models.prediction import CostModel
 from autopar.ir.listing import format_seconds
+from autopar.ir.pipeline import Cut
 from autopar.ir.sharding import Partition, Schedule
 from autopar.ir.split import WeightSplit
 from autopar.strategy import Strategy
@@ -40,6 +41,7 @@ class Settled:
     schedule: Schedule | None = None
     recomputed: frozenset[str] | None = None
     """What the first tensor-parallel rank chose: a repeated collective must be repeated by all of them."""
+    cut: Cut | None = None
 
 
 @dataclass

@@ -9,6 +9,7 @@ from autopar.ir.program import Program
 from autopar.ir.verifier import verify
 from autopar.passes.bucket_communication import bucket_communication
 from autopar.passes.context import Context, Decision
+from autopar.passes.pipeline_split import pipeline_split
 from autopar.passes.precision import precision
 from autopar.passes.recompute import recompute
 from autopar.passes.sequence_parallel import sequence_parallel
@@ -22,6 +23,7 @@ PASSES: dict[str, Callable[[Program, Context], Program]] = {
     "precision": precision,
     "tensor_parallel": tensor_parallel,
     "sequence_parallel": sequence_parallel,
+    "pipeline_split": pipeline_split,
     "sharding_partition": sharding_partition,
     "recompute": recompute,
     "bucket_communication": bucket_communication,

@@ -19,6 +19,7 @@ from autopar.ir.facts import TensorType, facts
 from autopar.ir.program import Program
 from autopar.ir.split import Split
 from autopar.passes.context import Context
+from autopar.passes.tensor_parallel.gradient_sums import gradient_sums
 from autopar.passes.tensor_parallel.local_graph import LocalGraph
 from autopar.passes.tensor_parallel.propagation import Layouts, propagate, upstream
 from autopar.passes.tensor_parallel.rules import RESHAPES, Rules, Way, reads_shape_only
@@ -30,9 +31,10 @@ def sequence_parallel(program: Program, context: Context) -> Program:
         return program
     rules, lengths = Rules(program), _sequence_lengths(program)
     given: dict[fx.Node, Way] = {}
+    of_gradients = gradient_sums(program.graph)
     for start in program.calls(ops.start_all_reduce):
         (done,) = start.users
-        if split := _sequence_split(done, rules, lengths):
+        if start not in of_gradients and (split := _sequence_split(done, rules, lengths)):
             given[done] = Way({}, (split,))
     context.record("reduce-scatters", f"{len(given)} of {len(program.calls(ops.start_all_reduce))} all-reduces")
     layouts = propagate(program, rules, context.costs, given, _may_split)

@@ -83,6 +83,10 @@ def flatten(value: Any, leaves: Leaves, special: Callable[[Any], Nesting | None]
         ) from None
 
 
+def has_leaves(nesting: Nesting) -> bool:
+    return isinstance(nesting, Leaf) or (isinstance(nesting, Container) and any(map(has_leaves, nesting.children)))
+
+
 def unflatten(nesting: Nesting, leaves: Sequence[Any]) -> Any:
     if isinstance(nesting, Leaf):
         return leaves[nesting.index]

@@ -3,7 +3,7 @@
 import traceback
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import sympy
@@ -13,7 +13,16 @@ from torch import nn
 from autopar.capture.call import Call
 from autopar.capture.functionalise import functionalise, mutates
 from autopar.capture.graph import build_graph
-from autopar.capture.nesting import Constant, Leaves, Nesting, flatten, is_attention_cache, unflatten
+from autopar.capture.nesting import (
+    Constant,
+    Container,
+    Leaves,
+    Nesting,
+    flatten,
+    has_leaves,
+    is_attention_cache,
+    unflatten,
+)
 from autopar.capture.python_state import PythonState
 from autopar.capture.randomness import Generators
 from autopar.capture.recorder import Recorder
@@ -21,7 +30,7 @@ from autopar.capture.simplify import simplify
 from autopar.capture.user_code import is_model_code, is_users
 from autopar.errors import AutoparError, CaptureError
 from autopar.ir import ops
-from autopar.ir.facts import Facts, Origin
+from autopar.ir.facts import Facts, Origin, facts
 from autopar.ir.program import Parameter, Program, Symbol
 from autopar.torch_private import DATA_DEPENDENT_ERRORS, FakeTensorMode, ShapeEnv, new_size, tracing
 
@@ -36,7 +45,7 @@ class Trace:
     call_key: tuple[Any, ...]
     constants: list[torch.Tensor]
     """Tensors that the program reads after the call's own."""
-    outcome: Nesting
+    outcome: Container
     """The output, the new entries of each holder of Python state that forward changed, and each new `.data`."""
     sizes: tuple[tuple[int | str, ...], ...]
     """Per tensor and dimension, the fixed size or the name of a symbolic one."""
@@ -59,14 +68,33 @@ class Trace:
 
     def finish(self, state: PythonState, results: Sequence[Any]) -> Any:
         """Do to the Python state what forward would have done, and return its output."""
-        output, changes, new_data = unflatten(self.outcome, results)
+        output, *effects = unflatten(self.outcome, results)
+        self._apply(state, *effects)
+        return output
+
+    def output(self, results: Sequence[Any]) -> Any:
+        return unflatten(self.outcome.children[0], results)
+
+    @cached_property
+    def stores_tensors(self) -> bool:
+        return any(map(has_leaves, self.outcome.children[1:]))
+
+    @cached_property
+    def draws(self) -> bool:
+        return any(facts(node).draw is not None for node in self.program.nodes)
+
+    def change_state(self, state: PythonState) -> None:
+        """The first half of `finish`, where forward stores no tensor."""
+        self._apply(state, *(unflatten(each, ()) for each in self.outcome.children[1:]))
+
+    @staticmethod
+    def _apply(state: PythonState, changes: Any, new_data: Any) -> None:
         for position, data in new_data:
             state.tensors.values[position].data = data
         for position, names, changed in changes:
             holder = state.holders[position]
             entries = holder.read() | changed
             holder.write({name: entries[name] for name in names})
-        return output
 
 
 def describe_parameters(model: nn.Module) -> tuple[Parameter, ...]:
@@ -212,7 +240,7 @@ class _Attempt:
                 fake = fake.clone()  # The model may work in place on it, which autograd forbids on a leaf.
         self.fakes[id(real)] = fake
 
-    def _forward(self) -> tuple[Nesting, list[Any]]:
+    def _forward(self) -> tuple[Container, list[Any]]:
         state = self.call.state
         args, kwargs = unflatten(self.call.arguments, [self.fakes[id(tensor)] for tensor in self.call.tensors])
         before, seed = state.read(), torch.initial_seed()
@@ -227,6 +255,7 @@ class _Attempt:
         outcome = flatten((output, changes, self._new_data()), results, self._special_result)
         for index, value in enumerate(results.values):
             self.recorder.sink(ops.result, value, index)
+        assert isinstance(outcome, Container)
         return outcome, results.values
 
     def _new_data(self) -> list[tuple[int, torch.Tensor]]:

@@ -10,6 +10,7 @@ from torch import fx
 
 from autopar.ir import ops
 from autopar.ir.facts import facts
+from autopar.ir.program import Program
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,15 @@ class Stretch:
 
     nodes: tuple[fx.Node, ...]
     is_block: bool
+
+
+def stretches_of(program: Program, is_heavy: Callable[[fx.Node], bool]) -> list[Stretch]:
+    """Of all that forward computes."""
+    nodes = [node for node in program.phase("forward") if node.op != "placeholder" and facts(node).value is not None]
+    if not program.blocks:
+        return find_blocks(nodes, is_heavy)
+    runs = groupby(nodes, lambda node: program.blocks.get(node.name))
+    return [Stretch(tuple(run), number is not None) for number, run in runs]
 
 
 def find_blocks(nodes: Sequence[fx.Node], is_heavy: Callable[[fx.Node], bool]) -> list[Stretch]:

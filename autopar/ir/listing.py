@@ -25,10 +25,11 @@ def format_seconds(seconds: float) -> str:
 def listing(program: Program) -> str:
     mesh = program.mesh
     lines = [f"rank {program.rank} of {mesh.world_size}: {mesh.replica} replicas x {mesh.shard} shards x tp {mesh.tp}"]
+    lines += [f"pipeline stage {program.stage}, on {mesh.pp} ranks"] if program.cut else []
     lines += [f"{each.symbol} = {each.hint} in this trace" for each in program.symbols]
     if program.partition:
         lines += ["", f"partition ({program.partition.kind}):"]
-        for segment in program.partition.segments:
+        for segment in (each for each in program.partition.segments if program.holds(each.bucket.parameters[0])):
             lines.append(f"  stage {segment.stage}, {_bucket(program, segment.bucket)}")
     if program.schedule:
         for title, buckets in (("weight", program.schedule.weights), ("gradient", program.schedule.gradients)):

@@ -26,6 +26,9 @@ write_back = _op("write_back", "(tensor, value): the model's in-place update of 
 input_gradient = _op("input_gradient", "(value, tensor index): the gradient of a tensor that is not a parameter.")
 gradient = _op("gradient", "(value, parameter): this rank's gradient, before it is given a bucket.")
 
+send = _op("send", "(value, name): hand a value to the next pipeline stage, or in backward to the one before.")
+receive = _op("receive", "(name): what the neighbouring stage has sent under that name.")
+
 stored_weights = _op("stored_weights", "(bucket): what this rank stores of a weight bucket, flat.")
 weight = _op("weight", "(flat, bucket, parameter): a parameter as a view of its gathered bucket.")
 keep_weights = _op("keep_weights", "(flat, bucket): make exchanged weights the parameters' values.")
@@ -52,6 +55,7 @@ STARTS = BUCKET_STARTS | {start_all_reduce, start_all_gather, start_reduce_scatt
 RESULTS = (result, split_result)
 WRITES = (gradient, write_gradient, write_product, adopt_gradient)
 EFFECTS = BUCKET_STARTS | {*WRITES, *RESULTS, write_back, input_gradient, keep_weights, keep_gradients, defer_gradients}
+EFFECTS |= {send, receive}
 _DATA_DEPENDENT = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 _ASSERTIONS = {torch.ops.aten._assert_async, torch.ops.aten._linalg_check_errors}
 

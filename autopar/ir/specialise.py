@@ -15,7 +15,7 @@ from autopar.ir.program import Builder, Program
 
 _REDUCTIONS = (ops.start_reduce, ops.start_replica_sum)
 _BUCKETS = (*_REDUCTIONS, ops.open_bucket, ops.keep_gradients)
-_SINKS = (*ops.WRITES, ops.input_gradient)
+_SINKS = (*ops.WRITES, ops.input_gradient, ops.send)
 
 
 def specialise(

@@ -5,6 +5,7 @@ Gloo forgives much that hangs or corrupts under NCCL, so collectives are checked
 
 from collections import Counter, deque
 from collections.abc import Hashable, Mapping, Sequence
+from functools import lru_cache
 
 from torch import fx
 
@@ -12,6 +13,7 @@ from autopar.errors import VerifierError
 from autopar.ir import ops
 from autopar.ir.collectives import collective
 from autopar.ir.facts import PHASES, Facts, facts
+from autopar.ir.pipeline import Message, Task, Timetable
 from autopar.ir.program import Program
 
 # Ranks further along an axis than this behave like one of the first, so they add time and no coverage.
@@ -70,11 +72,45 @@ def _calls_by_rank(program: Program) -> dict[int, list[tuple[Sequence[int], Hash
     mesh = program.mesh
     starts = [node for node in program.nodes if node.target in ops.STARTS]
     calls: dict[int, list[tuple[Sequence[int], Hashable]]] = {}
-    for rank in range(mesh.world_size):
+    for rank in mesh.group("stage", program.rank):
         if max(mesh.index("replica", rank), mesh.index("shard", rank), mesh.index("tp", rank)) < _RANKS_PER_AXIS:
             mine = (collective(program, start, rank) for start in starts)
             calls[rank] = [(mesh.group(each.axis, rank), each) for each in mine if each.nbytes != 0]
     return calls
+
+
+@lru_cache(maxsize=64)
+def verify_timetable(timetable: Timetable) -> None:
+    """Play the ranks' scripts, with each batch of messages blocking until all of it has met its other end."""
+    ranks = timetable.ranks
+    scripts = [deque(timetable.script(rank)) for rank in range(ranks)]
+    posted: list[set[Message]] = [set() for _ in scripts]
+    done: set[Task] = set()
+    arrived: set[Task] = set()
+    pending = list(range(ranks))
+    while pending:
+        script, waiting = scripts[rank := pending.pop()], posted[rank]
+        while script and not waiting:
+            if isinstance(entry := script.popleft(), Task):
+                is_source = entry.stage == (timetable.stages - 1 if entry.is_backward else 0)
+                if not (is_source or entry in arrived) or (entry.is_backward and Task(*entry[:2], False) not in done):
+                    raise VerifierError(f"Rank {rank} runs {entry} before its inputs are there.")
+                done.add(entry)
+                continue
+            for message in entry:
+                sender, receiver = message.sender.stage % ranks, message.receiver.stage % ranks
+                if sender == rank and message.sender not in done:
+                    raise VerifierError(f"Rank {rank} sends what {message.sender} makes before it has run.")
+                if message in posted[peer := sender + receiver - rank]:
+                    posted[peer].remove(message)
+                    arrived.add(message.receiver)
+                    pending.append(peer)
+                else:
+                    waiting.add(message)
+    if stuck := [f"rank {rank} waits for {min(each)}" for rank, each in enumerate(posted) if each]:
+        raise VerifierError(f"The pipeline deadlocks: {'; '.join(stuck[:4])}.")
+    if len(done) != timetable.stages * timetable.micro_batches * (1 if timetable.kind == "forward" else 2):
+        raise VerifierError("The pipeline's timetable leaves tasks out.")
 
 
 def play(calls: Mapping[int, Sequence[tuple[Sequence[int], Hashable]]]) -> None:

@@ -17,7 +17,7 @@ from autopar.planner.degrees import mesh_of
 from autopar.planner.estimator import Estimate, Estimator
 from autopar.planner.search import search
 from autopar.planner.workload import GivenTrace
-from autopar.strategy import Strategy
+from autopar.strategy import Strategy, timetable
 
 # Without a trace the activations are unknown, so model state may take only this share of the memory.
 _STATE_SHARE_UNTRACED = 0.5
@@ -26,7 +26,7 @@ _SEARCHED = {
     "sequence_parallel": ("sequence_parallel", "sequence parallelism"),
 }
 """The fields that the search settles, with the pass that reports each and its title there."""
-_DECIDED_ONCE = ("tensor_parallel", "sharding_partition")
+_DECIDED_ONCE = ("tensor_parallel", "pipeline_split", "sharding_partition")
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Resolution:
     def costs(self, program: Program, accumulating: bool = False) -> CostModel:
         accumulating = accumulating or self.strategy.micro_batches > 1
         optimizer = optimizer_cost(self.strategy.optimizer)
-        return CostModel(self.cluster, optimizer, program.hints, accumulating, self.strategy.micro_batches)
+        return CostModel(self.cluster, optimizer, program.hints, accumulating, timetable(self.strategy))
 
     def run_passes(
         self, program: Program, rank: int, settled: Settled, passes: Sequence[Pass] = (), accumulating: bool = False
@@ -110,7 +110,7 @@ def _settle(
     return replace(
         draft,
         strategy=replace(strategy, partition=final.partition.kind),
-        settled=Settled(final.splits, final.partition),
+        settled=Settled(final.splits, final.partition, cut=final.cut),
         decisions=draft.decisions | {each.name: each.decisions for each in outcomes if each.name in _DECIDED_ONCE},
     )
 

@@ -1,6 +1,5 @@
 """A compiled program as one node of the user's autograd graph."""
 
-import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -9,18 +8,17 @@ from typing import Any
 import torch
 from torch import fx
 
-from autopar.errors import AutoparError, OutOfStepError
+from autopar.errors import AutoparError
 from autopar.ir import ops
 from autopar.ir.facts import facts
 from autopar.ir.program import Program
 from autopar.ir.specialise import specialise
+from autopar.runtime.batch_check import BatchCheck
 from autopar.runtime.emit import emit, emit_update, saved_values
 from autopar.runtime.gradients import Gradients
 from autopar.runtime.sharded_tensor import ShardedTensor
 from autopar.runtime.step import Step
 from autopar.torch_private import will_accumulate
-
-_CHECKED_CALLS = 8
 
 
 @dataclass
@@ -84,7 +82,7 @@ class _Backward:
 
 class Executable:
     def __init__(self, program: Program, session: Session, fingerprint: int = 0) -> None:
-        """`fingerprint` is equal on tensor-parallel ranks that traced the same thing."""
+        """`fingerprint` is equal on the ranks of one replica that traced the same thing."""
         assert program.schedule
         self.program, self.schedule, self.session = program, program.schedule, session
         self.world = session.gradients.world
@@ -95,11 +93,11 @@ class Executable:
         self._differentiable = frozenset(program.placeholders("tangent"))
         self._inputs = {index: node for index, node in program.placeholders("tensor").items() if node.users}
         self._inputs_with_gradient = [ops.literal(node) for node in program.calls(ops.input_gradient)]
-        self._written = {
+        self.written = {
             index for index, node in self._inputs.items() if any(each.target is ops.write_back for each in node.users)
         }
         self._identity = hash((tuple(self._trainable), self.schedule.bucket_bytes, self.schedule.forward))
-        self._fingerprint, self._calls = fingerprint, 0
+        self.fingerprint, self._check_batch = fingerprint, BatchCheck(self.world, "tp")
         self._batch = [index for index, node in self._inputs.items() if facts(node).dp == "split"]
         self._draws = self.world.size > 1 and any(facts(node).draw is not None for node in program.nodes)
         self._anchor = torch.empty(0, requires_grad=True)
@@ -109,10 +107,9 @@ class Executable:
         """The program's results for these inputs, buffers and constants."""
         self.session.refresh_working_copies()
         self.session.graphs.clear()
-        self.session.graphs["forward"] = self._forward
         if not self._differentiable:
             with torch.no_grad():
-                return self._run_forward(tensors)[1]
+                return self.run_forward(tensors)[1]
         self.session.latest = self
         parameters = self.session.gradients.weights.parameters
         edges = [parameters[index] for index in self._trainable] + [
@@ -120,36 +117,28 @@ class Executable:
         ]
         return _Node.apply(self, tensors, self._anchor, *edges)
 
-    def _run_forward(self, tensors: Sequence[torch.Tensor]) -> tuple[Step, list[Any], dict[str, Any]]:
+    def run_forward(
+        self,
+        tensors: Sequence[torch.Tensor],
+        seed: int | None = None,
+        inbox: dict[Any, Any] | None = None,
+        known_sizes: dict[str, Any] | None = None,
+    ) -> tuple[Step, list[Any], dict[str, Any]]:
+        """The step, the results and what is saved for backward. The options come from a pipeline."""
+        self.session.graphs["forward"] = self._forward
         if self.schedule.forward:
             activity = "in a forward for training" if self._differentiable else "in a forward without gradients"
             self.world.roll_call(activity, "shard", self._identity)
         sizes = {each.symbol.name: tensors[each.tensor].shape[each.dim] for each in self.program.symbols}
-        step = Step(self.session.gradients, self.schedule, sizes, self._seed(tensors))
-        values = {("tensor", i): tensors[i] if i in self._written else tensors[i].contiguous() for i in self._inputs}
+        if seed is None:
+            seed = int(torch.randint(2**62, (), device="cpu")) if self._draws else 0
+        if self.world.mesh.tp > 1:
+            seed = self._check_batch([tensors[index] for index in self._batch], self.fingerprint, seed)
+        step = Step(self.session.gradients, self.schedule, sizes | (known_sizes or {}), seed, inbox=inbox or {})
+        values = {("tensor", i): tensors[i] if i in self.written else tensors[i].contiguous() for i in self._inputs}
         with torch.autocast(self.world.device.type, enabled=False):
             results, saved = self._forward.forward(step, values)
         return step, [results[index] for index in range(len(results))], saved
-
-    def _seed(self, tensors: Sequence[torch.Tensor]) -> int:
-        """The seed of this call's random ops. Tensor-parallel ranks share it, and compare their batches."""
-        seed = int(torch.randint(2**62, (), device="cpu")) if self._draws else 0
-        if self.world.mesh.tp == 1:
-            return seed
-        batch = [tensors[index] for index in self._batch]
-        code = zlib.crc32(repr([each.shape for each in batch]).encode(), self._fingerprint)
-        # Reading a batch from a GPU stalls it, and a wrong sampler shows at once, so most calls skip the values.
-        if self._calls < _CHECKED_CALLS or self._calls % _CHECKED_CALLS**2 == 0:
-            for each in batch:
-                code = zlib.crc32(each.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy(), code)
-        self._calls += 1
-        highest, lowest, seed = self.world.roll_call("in forward", "tp", numbers=(code, -code, seed))
-        if highest != -lowest:
-            raise OutOfStepError(
-                f"The tensor-parallel ranks {list(self.world.peers('tp'))} were given different batches or settings. "
-                "They work on one batch together: shard the data by model.dp_rank and model.dp_size, not by rank."
-            )
-        return seed
 
     def _wanted(self) -> frozenset[int] | None:
         """The parameters whose gradient the running backward asks for; None for all."""
@@ -169,9 +158,8 @@ class Executable:
             )
         return frozenset(index for index, wanted in verdicts.items() if wanted)
 
-    def _backward_for(self, results: frozenset[int]) -> _Backward:
-        key = (results, self._wanted(), self.session.defer)
-        if key not in self._backwards:
+    def _backward_for(self, results: frozenset[int], wanted: frozenset[int] | None, defer: bool) -> _Backward:
+        if (key := (results, wanted, defer)) not in self._backwards:
             program = specialise(self.program, *key)
             self._backwards[key] = _Backward(
                 emit(program, "backward", self.world.backend),
@@ -182,32 +170,45 @@ class Executable:
             )
         return self._backwards[key]
 
-    def _run_backward(
+    def _from_autograd(
         self, step: Step, optimizer_steps: int, saved: dict[Any, Any], tangents: Sequence[torch.Tensor | None]
     ) -> list[Any]:
         given = {
             index: each for index, each in enumerate(tangents) if each is not None and index in self._differentiable
         }
         given = {} if self.session.is_idle else given
-        backward = self._backward_for(frozenset(given))
+        case = (frozenset(given), self._wanted(), self.session.defer)
         if optimizer_steps != self.session.optimizer_steps and any(
-            self.session.changed_at.get(index, 0) > optimizer_steps for index in backward.weights
+            self.session.changed_at.get(index, 0) > optimizer_steps for index in self._backward_for(*case).weights
         ):
             raise AutoparError(
                 "An optimizer step changed the weights between this forward and its backward. Call backward() first."
             )
+        gradients = self.run_backward(step, saved, given, *case)
+        return [None] * len(self._trainable) + [gradients.get(index) for index in self._inputs_with_gradient]
+
+    def run_backward(
+        self,
+        step: Step,
+        saved: dict[Any, Any],
+        tangents: dict[int, torch.Tensor],
+        results: frozenset[int],
+        wanted: frozenset[int] | None,
+        defer: bool,
+    ) -> dict[int, torch.Tensor]:
+        """The backward of `results`, as `specialise` narrows it. Returns the gradients of the inputs."""
+        backward = self._backward_for(results, wanted, defer)
         self.session.graphs["backward"] = backward.graph
         step.present = backward.writes | self.session.gradients.existing()
         if backward.communicates:
             step.present = self.world.union("in backward", step.present, self._identity)
         if self.world.mesh.tp > 1:
-            self.world.roll_call("in backward", "tp", (self._fingerprint, sorted(given)))
+            self.world.roll_call("in backward", "tp", (self.fingerprint, sorted(results)))
         for name in saved.keys() - backward.reads:
             del saved[name]
-        saved.update({("tangent", index): each.contiguous() for index, each in given.items()})
+        saved.update({("tangent", index): each.contiguous() for index, each in tangents.items()})
         with torch.autocast(self.world.device.type, enabled=False):
-            gradients, _ = backward.graph.forward(step, saved)
-        return [None] * len(self._trainable) + [gradients.get(index) for index in self._inputs_with_gradient]
+            return backward.graph.forward(step, saved)[0]
 
     def exchange_weights(self, changed: frozenset[int]) -> None:
         """Send the parameters that an optimizer step changed from their owners to the ranks that store them too."""
@@ -236,7 +237,7 @@ class _Node(torch.autograd.Function):
     def forward(context: Any, executable: Executable, tensors: Sequence[torch.Tensor], *edges: torch.Tensor) -> Any:
         context.executable = executable
         context.optimizer_steps = executable.session.optimizer_steps
-        context.step, results, saved = executable._run_forward(tensors)
+        context.step, results, saved = executable.run_forward(tensors)
         context.names = [name for name, value in saved.items() if isinstance(value, torch.Tensor)]
         context.save_for_backward(*(saved.pop(name) for name in context.names))
         context.others = saved
@@ -255,5 +256,5 @@ class _Node(torch.autograd.Function):
             None,
             None,
             None,
-            *context.executable._run_backward(context.step, context.optimizer_steps, saved, tangents),
+            *context.executable._from_autograd(context.step, context.optimizer_steps, saved, tangents),
         )

@@ -71,7 +71,7 @@ class Gradients:
         gradients = (parameter.grad for parameter in self.weights.parameters)
         return [each.shard for each in gradients if isinstance(each, ShardedTensor)]
 
-    def _earlier(self, index: int) -> tuple[torch.Tensor, bool] | None:
+    def earlier(self, index: int) -> tuple[torch.Tensor, bool] | None:
         """What this rank has of a gradient so far, and whether that is still unreduced."""
         gradient = self.weights.parameters[index].grad
         if isinstance(gradient, ShardedTensor) and gradient.shard.unreduced:
@@ -80,9 +80,7 @@ class Gradients:
 
     def open(self, bucket: Bucket) -> OpenBucket:
         mesh = self.world.mesh
-        earlier = {
-            slot: found for slot in bucket.slots if (found := self._earlier(slot.parameter)) and found[0].numel()
-        }
+        earlier = {slot: found for slot in bucket.slots if (found := self.earlier(slot.parameter)) and found[0].numel()}
         flat = _common_buffer(bucket, {slot: tensor for slot, (tensor, _) in earlier.items()})
         reused = flat is not None
         if flat is None:
@@ -117,16 +115,16 @@ class Gradients:
         for slot in bucket.slots:
             if slot.parameter in present:
                 local = share[max(slot.start - start, 0) : max(slot.stop - start, 0)]
-                self._assign(slot.parameter, local.view(self.weights.ownership[slot.parameter].local_shape), False)
+                self.assign(slot.parameter, local.view(self.weights.ownership[slot.parameter].local_shape), False)
 
     def defer(self, bucket: Bucket, opened: OpenBucket, present: Collection[int]) -> None:
         self._deferred[bucket] = None
         opened.sealed()
         for index in bucket.parameters:
             if index in present:
-                self._assign(index, opened.view(index), True)
+                self.assign(index, opened.view(index), True)
 
-    def _assign(self, index: int, local: torch.Tensor, unreduced: bool) -> None:
+    def assign(self, index: int, local: torch.Tensor, unreduced: bool) -> None:
         parameter, ownership = self.weights.parameters[index], self.weights.ownership[index]
         gradient = parameter.grad
         if isinstance(gradient, ShardedTensor) and gradient.shard.family is self:
@@ -168,7 +166,7 @@ class Gradients:
         mean = (gradient.detach().to_dense() / world.mesh.size("dp")).contiguous()
         world.all_reduce(mean, "dp")
         local, earlier = ownership.take(mean), self.weights.parameters[index].grad
-        self._assign(index, local.clone() if earlier is None else local + local_part(earlier, ownership), False)
+        self.assign(index, local.clone() if earlier is None else local + local_part(earlier, ownership), False)
 
 
 def _from_outside(

@@ -102,7 +102,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any
     sharded = any(each.axes for each in placements)
     if sharded and tracked.checked != len(parameters):
         cut = any(session.gradients.weights.is_cut(index) for session, index in owned)
-        also = " and tp=1" if any(each.split for each in placements) else ""
+        also = "".join(f" and {axis}=1" for axis in ("tp", "pp") if any(axis in each.axes for each in placements))
         check_optimizer(optimizer, f"Use zero=0{also}.", f"Use partition='construction'{also}." if cut else "")
         tracked.moves_without_gradient = moves_without_gradient(optimizer, f"Use zero=0{also}.")
         tracked.checked = len(parameters)
@@ -126,7 +126,7 @@ def _ownership_code(group: dict[str, Any]) -> int | None:
     """Stands for the elements of a group that this rank updates. None if nothing is sharded."""
     homes = [(each.gradients.weights, p) for p in group["params"] if (each := _SESSIONS.get(id(p)))]
     placements = [weights.ownership[weights.index_of(parameter)] for weights, parameter in homes]
-    parts = [(each.owned, each.split and each.world.index("tp")) for each in placements]
+    parts = [(each.is_here and each.owned, each.split and each.world.index("tp")) for each in placements]
     return zlib.crc32(repr(parts).encode()) if any(each.axes for each in placements) else None
 
 

@@ -24,12 +24,24 @@ class Placement:
     split: Split | None = None
     owned: range | None = None
     """This rank's elements of the flattened slice, where that is sharded."""
+    holders: tuple[int, ...] = (0,)
+    """The places along the pipeline that have the tensor. The ranks elsewhere have no element of it."""
+
+    @cached_property
+    def is_here(self) -> bool:
+        return self.world.index("pp") in self.holders
+
+    def counts(self, axis: Axis) -> bool:
+        """Whether this rank's part counts in a sum along `axis`. Of several copies, the first does."""
+        if axis == "pp":
+            return self.world.index("pp") == self.holders[0]
+        return axis in self.axes or self.world.index(axis) == 0
 
     @cached_property
     def axes(self) -> tuple[Axis, ...]:
         """The mesh axes along which ranks hold different parts."""
-        sharded: tuple[Axis, ...] = () if self.owned is None else ("shard",)
-        return (*sharded, "tp") if self.split else sharded
+        differs: dict[Axis, object] = {"shard": self.owned is not None, "tp": self.split, "pp": self.world.mesh.pp > 1}
+        return tuple(axis for axis in differs if differs[axis])
 
     @property
     def _place(self) -> tuple[int, int]:
@@ -42,11 +54,15 @@ class Placement:
     @cached_property
     def local_shape(self) -> tuple[int, ...]:
         """The slice's own shape where this rank has all of it, so that optimizers see matrices. Flat otherwise."""
+        if not self.is_here:
+            return (0,)
         is_whole = self.owned is None or len(self.owned) == math.prod(self.slice_shape)
         return self.slice_shape if is_whole else (len(self.owned or ()),)
 
     def within(self, sliced: torch.Tensor) -> torch.Tensor:
         """This rank's part of its slice."""
+        if not self.is_here:
+            return sliced.new_empty(0)
         if self.owned is None or self.local_shape == self.slice_shape:
             return sliced
         return sliced.reshape(-1)[self.owned.start : self.owned.stop] if self.owned else sliced.new_empty(0)
@@ -59,7 +75,8 @@ class Placement:
     def gather(self, local: torch.Tensor) -> torch.Tensor:
         """The whole tensor, on every rank."""
         whole = torch.zeros(self.slice_shape, dtype=local.dtype, device=self.world.device)
-        self.within(whole).copy_(local)
+        if self.counts("pp"):
+            self.within(whole).copy_(local)
         for axis in self.axes:
             if axis == "tp" and self.split:
                 sliced, whole = whole, whole.new_zeros(self.shape)

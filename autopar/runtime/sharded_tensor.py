@@ -86,7 +86,7 @@ def _norms(shards: list[Shard], order: float) -> torch.Tensor:
     values = torch.stack((values.nan_to_num(0.0, float("inf")), values.isnan().double())) if is_max else values**order
     for axis in sorted({axis for shard in shards for axis in shard.placement.axes}):
         world.roll_call("computing the norm of sharded tensors", axis, [each.placement.name for each in shards])
-        counted = [axis in each.placement.axes or world.index(axis) == 0 for each in shards]
+        counted = [each.placement.counts(axis) for each in shards]
         values = values.where(torch.tensor(counted, device=world.device), 0.0)
         world.all_reduce(values, axis, dist.ReduceOp.MAX if is_max else dist.ReduceOp.SUM)
     return values[0].masked_fill(values[1] > 0, float("nan")) if is_max else values ** (1 / order)

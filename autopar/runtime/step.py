@@ -1,7 +1,7 @@
 """What the program's own ops do at run time. An emitted graph calls these methods on its first argument."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -26,6 +26,9 @@ class Step:
     seed: int = 0
     present: Collection[int] = ()
     """The parameters that have a gradient, on any rank, once this backward is done."""
+    inbox: dict[Any, Any] = field(default_factory=dict)
+    outbox: dict[Any, Any] = field(default_factory=dict)
+    """What a pipeline stage gets from its neighbour and leaves for it. The timetable says when they travel."""
 
     def __post_init__(self) -> None:
         self.weights, self.world = self.gradients.weights, self.gradients.world
@@ -68,6 +71,12 @@ class Step:
             return tensor_collectives.all_gather(world, part, shape, Split(*split), world.backend == "gloo").wait(world)
 
         return SplitResult(shape, part, [gather])
+
+    def send(self, value: Any, name: str) -> None:
+        self.outbox[name] = value
+
+    def receive(self, name: str) -> Any:
+        return self.inbox.pop(name)
 
     def parameter(self, index: int) -> torch.Tensor:
         return self.weights.read(index)

@@ -23,6 +23,7 @@ class Weights:
         assert program.partition
         partition = program.partition
         self.partition, self.world, self.described, self.splits = partition, world, described, program.splits
+        self._holders = [program.holders(index) for index in range(len(described))]
         self.parameters: list[nn.Parameter] = list(model.parameters())
         self.ownership = [self._ownership(index) for index in range(len(described))]
         """Per parameter, the part whose gradient and optimizer state are here."""
@@ -41,7 +42,8 @@ class Weights:
                     len(self._span(segment)), dtype=segment.bucket.dtype, device=world.device
                 )
             if segment.working_dtype:
-                numel = len(self._span(segment)) if segment.stage == 3 else segment.bucket.numel
+                is_whole = segment.stage < 3 and self._is_here(segment)
+                numel = segment.bucket.numel if is_whole else len(self._span(segment))
                 self._working[id(segment)] = torch.zeros(numel, dtype=segment.working_dtype, device=world.device)
             for slot in segment.bucket.slots:
                 original = self.parameters[slot.parameter]
@@ -58,9 +60,11 @@ class Weights:
 
     def _slice(self, index: int) -> Placement:
         parameter, split = self.described[index], self.splits[index].split if index in self.splits else None
-        return Placement(
-            self.world, parameter.name, parameter.shape, (parameter.shape, split and (split, self.world.mesh)), split
-        )
+        key = (parameter.shape, split and (split, self.world.mesh), self._holders[index], self.world.mesh.pp)
+        return Placement(self.world, parameter.name, parameter.shape, key, split, holders=self._holders[index])
+
+    def _is_here(self, segment: Segment) -> bool:
+        return self.ownership[segment.bucket.slots[0].parameter].is_here
 
     def _ownership(self, index: int) -> Placement:
         (segment, slot), world, placement = self.partition.places[index], self.world, self._slice(index)
@@ -73,6 +77,8 @@ class Weights:
     def _span(self, segment: Segment) -> range:
         """The elements of a segment whose masters are stored here."""
         bucket = segment.bucket
+        if not self._is_here(segment):
+            return range(0)
         return (
             bucket.share(self.world.index("shard"), self.world.mesh.shard)
             if segment.shards_masters
@@ -116,9 +122,8 @@ class Weights:
 
     def stale(self) -> list[int]:
         """The parameters whose working copy may be out of date. An edit of a plain one leaves no trace, so it may."""
-        working = (
-            slot.parameter for each in self.partition.segments if each.working_dtype for slot in each.bucket.slots
-        )
+        segments = (each for each in self.partition.segments if each.working_dtype and self._is_here(each))
+        working = (slot.parameter for each in segments for slot in each.bucket.slots)
         return [
             index
             for index in working

@@ -17,6 +17,7 @@ from autopar.errors import AutoparError, OutOfStepError
 from autopar.ir.mesh import Axis, Mesh
 
 Result = TypeVar("Result")
+_POST_TAG = 1
 _GROUPS: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
 """Per default group, the groups made so far. Each costs threads and sockets, so compiled models share them."""
 
@@ -33,6 +34,7 @@ class World:
         self.rank = self.members.index(dist.get_rank()) if dist.is_initialized() else 0
         self.backend = "nccl" if device.type == "cuda" else "gloo"
         self._groups: dict[Axis | None, Any] = {}
+        self._is_alone = False
         if self.size > 1:
             with self.guard("joining the other ranks"):
                 self._host = self._new_group([self.members], "gloo", "host")
@@ -56,7 +58,7 @@ class World:
 
     def arrange(self, mesh: Mesh) -> None:
         self.mesh = mesh
-        for axis in ("dp", "replica", "shard", "tp"):
+        for axis in ("dp", "replica", "shard", "tp", "pp"):
             if mesh.size(axis) > 1:
                 teams = dict.fromkeys(mesh.group(axis, rank) for rank in range(self.size))
                 with self.guard("making process groups"):
@@ -110,6 +112,27 @@ class World:
         length = self._swap_tensors(torch.tensor([len(mine)], device="cpu"), to, source)
         return pickle.loads(self._swap_tensors(mine, to, source, mine.new_empty(int(length))).numpy().tobytes())
 
+    def post(self, value: Any, to: int) -> list[Any]:
+        """Start sending an object to a rank that will `fetch` it."""
+        data = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
+        parts = (torch.tensor([len(data)], device="cpu"), data)
+        return [dist.isend(each, self.members[to], self._host, _POST_TAG) for each in parts]
+
+    def fetch(self, source: int) -> Any:
+        dist.recv(length := torch.tensor([0], device="cpu"), self.members[source], self._host, _POST_TAG)
+        data = length.new_empty(int(length), dtype=torch.uint8)
+        dist.recv(data, self.members[source], self._host, _POST_TAG)
+        return pickle.loads(data.numpy().tobytes())
+
+    @contextmanager
+    def without_other_stages(self) -> Iterator[None]:
+        """Around the user's code on the last stage of a pipeline, while the others are busy."""
+        self._is_alone = True
+        try:
+            yield
+        finally:
+            self._is_alone = False
+
     def _collect(self, value: Any, axis: Axis | None) -> list[Any]:
         values = self._spread({self.rank: value}, lambda left, right: left | right, axis, self._swap_objects)
         return [values[rank] for rank in self.peers(axis)]
@@ -123,6 +146,11 @@ class World:
         """
         if len(self.peers(axis)) == 1:
             return list(numbers)
+        if self._is_alone and axis in (None, "pp"):
+            raise AutoparError(
+                f"loss_fn is {activity}, but it runs on the last pipeline stage alone. Compute a term that reads "
+                "parameters after train_step, on all ranks, and call its backward() there."
+            )
         code = zlib.crc32(f"{self.salt} {activity} {detail}".encode())
         with self.guard(activity):
             mine = torch.tensor([code, -code, *numbers], device="cpu")
@@ -140,28 +168,32 @@ class World:
             "batches, the same requires_grad, and no gradient norm or sharded read on rank 0 alone."
         )
 
-    def union(self, activity: str, members: frozenset[int], detail: Any = "") -> frozenset[int]:
+    def union(
+        self, activity: str, members: frozenset[int], detail: Any = "", axis: Axis | None = "stage"
+    ) -> frozenset[int]:
         """A roll call that also unites a set over the ranks. It costs nothing more where all have the same one."""
         code = zlib.crc32(repr(sorted(members)).encode())
-        highest, lowest, _ = self.roll_call(activity, None, detail, (code, -code, 0))
+        highest, lowest, _ = self.roll_call(activity, axis, detail, (code, -code, 0))
         if highest == -lowest:
             return members
         with self.guard(activity):
-            return self._spread(members, frozenset.union, None, self._swap_objects)
+            return self._spread(members, frozenset.union, axis, self._swap_objects)
 
-    def together(self, activity: str, work: Callable[[], Result], detail: Any = "") -> list[Result]:
+    def together(
+        self, activity: str, work: Callable[[], Result], detail: Any = "", axis: Axis | None = None
+    ) -> list[Result]:
         """Every rank's result of `work`. If it fails on one rank, all of them raise."""
         result, failure = None, None
         try:
             result = work()
         except Exception as error:
             failure = error
-        self.roll_call(activity, None, detail)
+        self.roll_call(activity, axis, detail)
         with self.guard(activity):
-            reports = self._collect((result, failure and f"{type(failure).__name__}: {failure}"), None)
+            reports = self._collect((result, failure and f"{type(failure).__name__}: {failure}"), axis)
         if failure:
             raise failure
-        for rank, (_, message) in enumerate(reports):
+        for rank, (_, message) in zip(self.peers(axis), reports, strict=True):
             if message:
                 raise AutoparError(f"Rank {rank} failed while {activity}. {message}")
         return [result for result, _ in reports]

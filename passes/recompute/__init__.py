@@ -14,9 +14,9 @@ from itertools import groupby
 
 from torch import fx
 
-from autopar.cost_models.compute import is_attention, work
+from autopar.cost_models.compute import is_attention, is_heavy
 from autopar.ir import ops
-from autopar.ir.blocks import find_blocks
+from autopar.ir.blocks import stretches_of
 from autopar.ir.facts import facts
 from autopar.ir.listing import format_bytes, format_seconds
 from autopar.ir.program import Program
@@ -92,22 +92,17 @@ def _fits_easily(program: Program, context: Context) -> bool:
     )
 
 
-def _is_heavy(node: fx.Node) -> bool:
-    return work(node).flops != 0
-
-
 def _is_cheap(node: fx.Node) -> bool:
     """Not a collective, a fused attention or a product with a weight. Unfused attention's scores are."""
     if node.target in ops.STARTS or is_attention(node):
         return False
-    return not _is_heavy(node) or ops.name_of(node) in ("bmm", "baddbmm")
+    return not is_heavy(node) or ops.name_of(node) in ("bmm", "baddbmm")
 
 
 def _stretches(program: Program, context: Context) -> Iterator[tuple[str, tuple[fx.Node, ...]]]:
     """The runs of forward that may recompute, each with its mode. An override's module is a block of its own."""
     strategy = context.strategy
-    nodes = [node for node in program.phase("forward") if node.op != "placeholder" and facts(node).value is not None]
-    for stretch in find_blocks(nodes, _is_heavy):
+    for stretch in stretches_of(program, is_heavy):
         for (mode, scope), run in groupby(
             stretch.nodes, lambda node: setting(strategy, "recompute", facts(node).module)
         ):
@@ -118,5 +113,5 @@ def _stretches(program: Program, context: Context) -> Iterator[tuple[str, tuple[
 def _record(program: Program, chosen: frozenset[str], context: Context) -> None:
     nodes = [node for node in program.phase("forward") if node.name in chosen and not ops.is_view(node)]
     seconds = sum(map(context.costs.node_seconds, nodes))
-    summary = f"{len(nodes)} ops, {sum(map(_is_heavy, nodes))} of them products, adding {format_seconds(seconds)}"
+    summary = f"{len(nodes)} ops, {sum(map(is_heavy, nodes))} of them products, adding {format_seconds(seconds)}"
     context.record("recomputed", summary if nodes else "nothing")

@@ -24,7 +24,7 @@ def meet_budget(
     spans = [_idle_span(problem, baseline) for problem in problems]
     aim = budget_bytes
     for attempt in range(_CORRECTIONS):
-        chosen = _cheapest(frontiers, spans, np.array(baseline.live_bytes, dtype=np.int64) - aim)
+        chosen = _cheapest(frontiers, spans, np.array(baseline.live_bytes, dtype=np.int64) - aim, baseline.in_flight)
         if (excess := peak_of(chosen) - budget_bytes) <= 0:
             return chosen
         aim -= excess * 2**attempt
@@ -45,12 +45,22 @@ def _is_weight(node: fx.Node) -> bool:
     return ops.view_base(node).op == "placeholder"
 
 
-def _cheapest(frontiers: Sequence[Sequence[Option]], spans: Sequence[slice], excess: np.ndarray) -> list[Option]:
+def _cheapest(
+    frontiers: Sequence[Sequence[Option]], spans: Sequence[slice], excess: np.ndarray, in_flight: int
+) -> list[Option]:
     """Take the cheapest step per byte still needed until nothing is over; then undo the steps that proved needless."""
     levels = [0] * len(frontiers)
+    # In a pipeline, the other micro-batches in flight keep the same values all the time.
+    copies = [np.full(len(excess), in_flight - 1) for _ in spans]
+    for each, span in zip(copies, spans, strict=True):
+        each[span] += 1
+        each[-1] = 0
+
+    def change(stretch: int, level: int) -> np.ndarray:
+        return copies[stretch] * (frontiers[stretch][level].kept_bytes - frontiers[stretch][levels[stretch]].kept_bytes)
 
     def move(stretch: int, level: int) -> None:
-        excess[spans[stretch]] += frontiers[stretch][level].kept_bytes - frontiers[stretch][levels[stretch]].kept_bytes
+        excess[:] += change(stretch, level)
         levels[stretch] = level
 
     unreachable = np.zeros(len(excess), dtype=bool)
@@ -58,21 +68,16 @@ def _cheapest(frontiers: Sequence[Sequence[Option]], spans: Sequence[slice], exc
         # The latest excess has the fewest stretches that can help it, and those help the earlier ones too.
         point = int(over[-1])
         steps = []
-        for stretch, (options, span) in enumerate(zip(frontiers, spans, strict=True)):
-            if span.start <= point < span.stop and levels[stretch] + 1 < len(options):
+        for stretch, options in enumerate(frontiers):
+            if copies[stretch][point] and levels[stretch] + 1 < len(options):
                 now, following = options[levels[stretch] : levels[stretch] + 2]
-                useful = min(now.kept_bytes - following.kept_bytes, int(excess[span].max()))
+                useful = min(now.kept_bytes - following.kept_bytes, int(excess[copies[stretch] > 0].max()))
                 steps.append(((following.nanoseconds - now.nanoseconds) / useful, stretch))
         if steps:
             move(stretch := min(steps)[1], levels[stretch] + 1)
         else:
             unreachable[point] = True
     for stretch in sorted(range(len(levels)), key=lambda each: -frontiers[each][levels[each]].nanoseconds):
-        options = frontiers[stretch]
-        while (
-            levels[stretch]
-            and excess[spans[stretch]].max() + options[levels[stretch] - 1].kept_bytes
-            <= options[levels[stretch]].kept_bytes
-        ):
+        while levels[stretch] and (excess + change(stretch, levels[stretch] - 1))[copies[stretch] > 0].max() <= 0:
             move(stretch, levels[stretch] - 1)
     return [options[level] for options, level in zip(frontiers, levels, strict=True)]

@@ -12,6 +12,7 @@ from autopar.ir import kernels, ops
 from autopar.ir.facts import Facts, Phase, Placement, TensorType, facts
 from autopar.ir.program import Builder, Program
 from autopar.ir.split import Split
+from autopar.passes.tensor_parallel.gradient_sums import coalesced
 from autopar.passes.tensor_parallel.local_ops import local_call
 from autopar.passes.tensor_parallel.propagation import Layouts
 from autopar.passes.tensor_parallel.rules import RESHAPES, Way
@@ -47,8 +48,11 @@ class LocalGraph:
         for node in self.program.nodes:
             self.phase = facts(node).phase
             self.write(node)
-        self._sum_gradients()
-        return self.builder.finish()
+        for sink in self._unsummed:
+            way = self.layouts.ways.get(sink) or Way({}, ())
+            self.builder.clone(sink, lambda each, way=way: self.form(each, way.inputs.get(each, "replicated")))  # type: ignore[misc]
+        # In a pipeline each stage has its own sum, so they are joined once the graph is cut.
+        return coalesced(self.builder.finish()) if self.program.mesh.pp == 1 else self.builder.finish()
 
     def write(self, node: fx.Node) -> None:
         way = self.layouts.ways.get(node)
@@ -184,42 +188,3 @@ class LocalGraph:
             return self.builder.call(aten.addcmul.default, terms, known, {"value": -1}, node.name)
         difference = call(aten.addcmul.default, terms, wide, value=-1)
         return self.builder.call(aten._to_copy.default, (difference,), known, {"dtype": known.value.dtype}, node.name)
-
-    def _sum_gradients(self) -> None:
-        """The gradients of replicated weights that each rank has a term of, in one all-reduce per dtype."""
-        groups: dict[torch.dtype, list[fx.Node]] = defaultdict(list)
-        for sink in self._unsummed:
-            groups[facts(ops.operand(sink)).value.dtype].append(sink)
-        for dtype, sinks in groups.items():
-            sources = [ops.operand(sink) for sink in sinks]
-            flats = [
-                self.builder.call(
-                    aten.view.default,
-                    (self._computed(each), [-1]),
-                    self.known(each, "partial", TensorType((facts(each).value.numel,), dtype)),
-                    name=f"{each.name}_flat",
-                )
-                for each in sources
-            ]
-            feeds = frozenset().union(*(facts(each).feeds for each in sources))
-            joined = Facts(
-                TensorType((sum(facts(each).value.numel for each in flats),), dtype),
-                "backward",
-                dp="partial",
-                feeds=feeds,
-            )
-            terms = self.builder.call(aten.cat.default, (flats,), replace(joined, tp="partial"), name="gradient_terms")
-            total, start = self.communicate(ops.start_all_reduce, terms, joined), 0
-            for sink, source, flat in zip(sinks, sources, flats, strict=True):
-                stop = start + facts(flat).value.numel
-                name = f"{source.name}_summed"
-                piece = self.builder.call(
-                    aten.slice.Tensor, (total, 0, start, stop), replace(facts(flat), tp="replicated"), name=name
-                )
-                args = (piece, list(shape(source)))
-                self.forms[source]["replicated"] = self.builder.call(
-                    aten.view.default, args, self.known(source, "replicated"), name=name
-                )
-                way = self.layouts.ways.get(sink) or Way({}, ())
-                self.builder.clone(sink, lambda each, way=way: self.form(each, way.inputs.get(each, "replicated")))  # type: ignore[misc]
-                start = stop

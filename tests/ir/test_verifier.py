@@ -98,7 +98,7 @@ def test_ill_formed_program_is_rejected(damage, message):
 def test_runner_names_the_pass_that_broke_the_program(monkeypatch):
     def careless(program, context):
         write_twice(program)
-        return program
+        return replace(program)
 
     monkeypatch.setitem(order.PASSES, "careless", careless)
     with pytest.raises(VerifierError, match=r"After the pass careless: .* produced twice"):

@@ -1,0 +1,140 @@
+"""`train_step` and evaluation where the model is cut into pipeline stages. Every rank has the batch."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from autopar.capture.trace import Trace
+from autopar.engine import Engine
+from autopar.errors import AutoparError, CaptureError, OutOfStepError
+from autopar.runtime.batch_check import BatchCheck
+from autopar.runtime.parcels import share
+from autopar.runtime.pipeline import MicroBatch, PipelineRun
+from autopar.runtime.split_result import SplitResult
+from autopar.runtime.stage_gradients import across_stages
+from autopar.strategy import timetable
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class Pipeline:
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._world = engine, engine.world
+        self._check = BatchCheck(engine.world, "pp")
+        # NCCL wants every rank of a group in its first call, and the sends that follow are between neighbours.
+        engine.world.all_reduce(torch.zeros(1, device=engine.world.device), "pp")
+
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The output on every rank."""
+        engine, world = self._engine, self._world
+        if torch.is_grad_enabled() and any(each.requires_grad for each in engine.weights.parameters):
+            raise AutoparError(
+                f"With pp={world.mesh.pp}, forward and backward take turns over the micro-batches, so train with "
+                "model.train_step(batch). To evaluate, call the model under torch.no_grad()."
+            )
+        results: dict[int, Any] = {}
+
+        def keep(values: list[Any]) -> dict[int, torch.Tensor]:
+            results.update(enumerate(each.whole() if isinstance(each, SplitResult) else each for each in values))
+            return {}
+
+        engine.session.refresh_working_copies()
+        ((trace, micro_batch),) = self._prepare("in a forward without gradients", [(args, kwargs)], 1)
+        table = replace(timetable(engine.resolution.strategy, 1), kind="forward")
+        PipelineRun(engine.session, table, [replace(micro_batch, conclude=keep)]).run()
+        return trace.output(list(share(world, world.mesh.pp - 1, results).values()))
+
+    def train(
+        self,
+        calls: Sequence[Arguments],
+        rounds: int,
+        loss_of: Callable[[int, Any], torch.Tensor],
+        scaler: Any,
+        idle: Callable[[], AbstractContextManager[Any]],
+    ) -> torch.Tensor:
+        """The sum of `loss_of(number, output)`. Rounds beyond the calls only serve the other replicas."""
+        engine, world = self._engine, self._world
+        prepared = self._prepare("in train_step", calls, rounds)
+        losses: list[torch.Tensor] = []
+        failures: list[Exception] = []
+
+        def conclude(number: int, results: list[Any]) -> dict[int, torch.Tensor]:
+            trace, tangents = prepared[number][0], {}  # type: ignore[var-annotated]
+            differentiable = frozenset(trace.program.placeholders("tangent"))
+            try:
+                with torch.enable_grad(), world.without_other_stages():
+                    anchor = torch.empty(0, requires_grad=True)
+                    loss = loss_of(number, trace.output(_Results.apply(results, differentiable, tangents, anchor)))
+                    (loss if scaler is None else scaler.scale(loss)).backward()
+                losses.append(loss.detach())
+            except Exception as error:
+                failures.append(error)  # The other stages are waiting, so the timetable is played to its end.
+            return tangents
+
+        micro_batches = [
+            replace(each, conclude=partial(conclude, number)) if number < len(calls) else replace(each, scope=idle)
+            for number, (_, each) in enumerate(prepared)
+        ]
+        if scaler is not None:
+            scaler.scale(torch.zeros((), device=world.device))  # It makes its state at the first loss that it sees.
+        with across_stages(engine.session.gradients):
+            PipelineRun(engine.session, timetable(engine.resolution.strategy, rounds), micro_batches).run()
+        self._raise_everywhere("computing the loss", None, failures)
+        return share(world, world.mesh.pp - 1, {"loss": sum(losses)})["loss"]
+
+    def _prepare(self, activity: str, calls: Sequence[Arguments], rounds: int) -> list[tuple[Trace, MicroBatch]]:
+        """Trace first, so that a refusal finds no rank in the middle of the timetable."""
+        prepared: list[tuple[Trace, MicroBatch]] = []
+        failures: list[Exception] = []
+        batch: list[torch.Tensor] = []
+        try:
+            for args, kwargs in calls:
+                call, trace, stages = self._engine.stages_for(args, kwargs)
+                if trace.stores_tensors:
+                    raise CaptureError(
+                        "The model or one of its hooks stores a tensor in Python during forward, which only one "
+                        "pipeline stage would have. Return it, update a buffer in place with copy_, or use pp=1."
+                    )
+                trace.change_state(call.state)
+                # Every rank draws, so that their generators, and the samplers that use them, stay alike.
+                seed = int(torch.randint(2**62, (), device="cpu")) if trace.draws else 0
+                tensors = [*call.tensors, *trace.constants]
+                prepared.append((trace, MicroBatch(stages, tensors, seed, lambda results: {}, nullcontext)))
+                batch += call.tensors[: call.argument_count]
+        except OutOfStepError:
+            raise
+        except AutoparError as error:
+            failures.append(error)
+        self._raise_everywhere(activity, None if torch.is_grad_enabled() else "pp", failures)
+        self._check(batch, sum(each.stages[0].fingerprint for _, each in prepared) % 2**32)
+        return prepared + prepared[-1:] * (rounds - len(calls))
+
+    def _raise_everywhere(self, activity: str, axis: Any, failures: list[Exception]) -> None:
+        def repeat() -> None:
+            if failures:
+                raise failures[0]
+
+        if self._world.roll_call(activity, axis, numbers=(len(failures), 0, 0))[0]:
+            self._world.together(activity, repeat, axis=axis)
+
+
+class _Results(torch.autograd.Function):
+    """Lets a loss be computed from the results, and notes the tangents that its backward sends them."""
+
+    @staticmethod
+    def forward(context: Any, results: list[Any], differentiable: frozenset[int], tangents: Any, anchor: Any) -> Any:
+        context.tangents = tangents
+        context.set_materialize_grads(False)
+        results = [each.detach() if isinstance(each, torch.Tensor) else each for each in results]
+        constant = (each for index, each in enumerate(results) if index not in differentiable)
+        context.mark_non_differentiable(*(each for each in constant if isinstance(each, torch.Tensor)))
+        return tuple(results)
+
+    @staticmethod
+    def backward(context: Any, *tangents: torch.Tensor | None) -> Any:
+        context.tangents.update({index: each for index, each in enumerate(tangents) if each is not None})
+        return None, None, None, None

@@ -1,0 +1,81 @@
+"""Cut the graph into stages of about equal time, and keep one of them.
+
+Before:   h = block0(embed(x)); loss = head(block1(h)); ...; dh = ...; gradient(...)
+Stage 0:  h = block0(embed(x)); send(h); ...; dh = receive(); ...; gradient(block0's)
+Stage 1:  h = receive(); loss = head(block1(h)); ...; gradient(block1's); send(dh)
+
+Afterwards a stage reads only its own parameters, and all results leave from the last one.
+"""
+
+from dataclasses import replace
+
+from autopar.cost_models.compute import is_heavy
+from autopar.errors import CaptureError
+from autopar.ir import ops
+from autopar.ir.blocks import stretches_of
+from autopar.ir.facts import facts
+from autopar.ir.listing import format_bytes, format_seconds
+from autopar.ir.pipeline import Cut
+from autopar.ir.program import Builder, Program
+from autopar.ir.verifier import verify_timetable
+from autopar.passes.context import Context
+from autopar.passes.pipeline_split.assignment import Assignment
+from autopar.passes.pipeline_split.cutting import choose_cut, follow_cut
+from autopar.passes.pipeline_split.dataflow import Dataflow
+from autopar.passes.pipeline_split.stage_graph import stage_graph
+from autopar.passes.tensor_parallel.gradient_sums import coalesced
+from autopar.strategy import timetable
+
+
+def pipeline_split(program: Program, context: Context) -> Program:
+    if program.mesh.pp == 1:
+        return program
+    if not program.is_traced:
+        return _of_own_parameters(replace(program, cut=context.settled.cut))
+    for node in program.calls(ops.input_gradient):
+        raise CaptureError(
+            f"{program.placeholders('tensor')[ops.literal(node)].name} requires grad, but in a pipeline only one rank "
+            "would get its gradient. Move what computes it into the model, or detach it."
+        )
+    table, flow = timetable(context.strategy), Dataflow(program)
+    verify_timetable(table)
+    cut = context.settled.cut or choose_cut(program, flow, table.stages, context.costs)
+    assignment = follow_cut(program, flow, cut)
+    if context.settled.cut is None:
+        _record(assignment, cut, context)
+    stretches = enumerate(stretches_of(program, is_heavy))
+    blocks = {node.name: index for index, each in stretches if each.is_block for node in each.nodes}
+    return replace(program, graph=coalesced(stage_graph(assignment, program.stage)), cut=cut, blocks=blocks)
+
+
+def _of_own_parameters(stand_in: Program) -> Program:
+    builder = Builder()
+    for node in stand_in.nodes:
+        if node.target is not ops.gradient or stand_in.holds(ops.literal(node)):
+            builder.copy(node)
+    return replace(stand_in, graph=builder.finish())
+
+
+def _record(assignment: Assignment, cut: Cut, context: Context) -> None:
+    program, table = assignment.program, timetable(context.strategy)
+    modules: list[list[str]] = [[] for _ in cut.seconds]
+    for node, stage in assignment.stages.items():
+        if facts(node).phase == "forward" and assignment.flow.weights(node):
+            modules[stage].append(facts(node).module or "(the model)")
+    lines = []
+    for stage, (names, seconds) in enumerate(zip(modules, cut.seconds, strict=True)):
+        nbytes = sum(each.nbytes for each, homes in zip(program.parameters, cut.homes, strict=True) if stage in homes)
+        span = " .. ".join(dict.fromkeys((names[0], names[-1]))) if names else "no weights"
+        lines.append(f"{stage}: {span}, {format_bytes(nbytes)}, {format_seconds(sum(seconds))}")
+    heaviest = max(map(sum, cut.seconds)) * table.stages / (sum(map(sum, cut.seconds)) or 1)
+    context.record("stages", f"{table.stages}, the heaviest {heaviest:.2f} x the mean", *lines)
+    if shared := [each.name for each, homes in zip(program.parameters, cut.homes, strict=True) if len(homes) > 1]:
+        context.record("on several stages", ", ".join(shared[:4]) + f" and {len(shared) - 4} more" * (len(shared) > 4))
+    priced = []
+    for kind in dict.fromkeys((table.kind, "gpipe", "1f1b" if table.turns == 1 else table.kind)):
+        other = replace(table, kind=kind)
+        times = other.times(lambda task: cut.seconds[task.stage][task.is_backward])
+        total = max(stop for _, stop in times.values())
+        idle = 1 - sum(stop - start for start, stop in times.values()) / (table.ranks * total or 1)
+        priced.append(f"{kind}: {format_seconds(total)}, {idle:.0%} idle, {other.in_flight(0)} forwards in flight")
+    context.record("schedule", f"{table.kind} over {table.micro_batches} micro-batch(es)", "; ".join(priced))
