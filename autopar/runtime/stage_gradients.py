@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 
 from autopar.runtime.gradients import Gradients
-from autopar.runtime.parcels import Delivery
+from autopar.runtime.parcels import Delivery, Parcel
 
 
 @contextmanager
@@ -31,7 +31,7 @@ def across_stages(gradients: Gradients) -> Iterator[None]:
 def _add_up(gradients: Gradients, index: int) -> None:
     """The first holder adds the terms and hands the sum back, so that all get the same bits."""
     world, (first, *others) = gradients.world, gradients.weights.ownership[index].holders
-    own = dict(zip(("term", "unreduced"), gradients.earlier(index) or (), strict=False))
+    own: Parcel = dict(zip(("term", "unreduced"), gradients.earlier(index) or (), strict=False))
     if world.index("pp") == first:
         terms = [each for each in (own, *Delivery(world, (), others).wait()) if each]
         total = terms[0] if terms else {}

@@ -4,7 +4,7 @@ A pass is wrong if what leaves the graph differs. The nodes in between, which ke
 show where it went wrong. On their own they prove nothing: a right pass may compute other intermediate values.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import sympy
@@ -30,24 +30,27 @@ class Baseline:
     def __init__(self, program: Program, seen: Observed, world: World) -> None:
         self._seen, self._world = seen, world
         self._places = {node.name: _place(node) for node in program.nodes if node.name in seen.values}
-        self._previous = program
+        self._positions = {node.name: position for position, node in enumerate(program.nodes)}
+        self._captured, self._previous = program, [program]
         self._tolerance = tolerance(program)
 
     @property
     def names(self) -> frozenset[str]:
         return frozenset(self._places)
 
-    def check(self, name: str, program: Program, seen: Observed) -> Check:
-        allowed = self._tolerance = max(self._tolerance, tolerance(program))
-        at_outlets = outlet_errors(seen.outlets, self._expected(program))
-        at_nodes = self._node_errors(program, seen)
+    def check(self, name: str, stages: Sequence[Program], seen: Observed) -> Check:
+        stages = list(stages if stages[0].cut else stages[:1])
+        allowed = self._tolerance = max(self._tolerance, *map(tolerance, stages))
+        at_outlets = outlet_errors(seen.outlets, self._expected(stages[0]))
+        at_nodes = {node: found for each in stages for node, found in self._node_errors(each, seen).items()}
         if wrong := {outlet: found for outlet, found in at_outlets.items() if found > allowed}:
-            return Check(name, "DIFFERS", self._locate(program, wrong, at_nodes))
+            differences = (self._locate(each, wrong, at_nodes) for each in stages)
+            return Check(name, "DIFFERS", min(differences, key=lambda each: each.position))
         # These names now mean something else, and must not be held against a later pass.
         changed = [node.name for node, found in at_nodes.items() if found > allowed]
         for each in changed:
-            del self._places[each]
-        self._previous = program
+            self._places.pop(each, None)
+        self._previous = stages
         gradients, largest = sum(kind == "gradient" for kind, _ in at_outlets), max(at_outlets.values(), default=0.0)
         return Check(
             name, f"ok: {len(at_nodes) - len(changed)} values and {gradients} gradients, largest error {largest:.0e}"
@@ -55,7 +58,7 @@ class Baseline:
 
     def _expected(self, program: Program) -> dict[Outlet, Any]:
         expected, world = dict(self._seen.outlets), self._world
-        is_averaged = has_buckets(program)
+        is_averaged = has_buckets(program, world)
         for (kind, index), value in sorted(self._seen.outlets.items()):
             if kind == "gradient" and is_averaged:
                 total = value.clone(memory_format=torch.contiguous_format)
@@ -98,22 +101,28 @@ class Baseline:
     def _locate(self, program: Program, wrong: dict[Outlet, float], errors: dict[fx.Node, float]) -> Difference:
         """The first differing value that a wrong outlet comes from, with no agreeing value in between."""
         order = {node: position for position, node in enumerate(program.nodes)}
-        exits = {sink: outlet for outlet, sink in sinks(program).items() if outlet in wrong}
+        exits: dict[fx.Node, Any] = {sink: outlet for outlet, sink in sinks(program).items() if outlet in wrong}
+        if program.cut:
+            # What a stage sends may spoil the others' outlets, and the stages compare places in the uncut graph.
+            sent = (ops.operand(each) for each in program.calls(ops.send))
+            exits |= {each: None for each in sent if errors.get(each, 0.0) > self._tolerance}
         if not exits:
             outlet, found = next(iter(wrong.items()))
             phase = "backward" if "gradient" in outlet[0] else "forward"
-            return Difference(len(order), phase, "", "", outlet_name(program, outlet), describe(found, self._tolerance))
+            subject, last = outlet_name(self._captured, outlet), len(order) + len(self._positions)
+            return Difference(last, phase, "", "", subject, describe(found, self._tolerance))
         reached = _upstream(exits, lambda node: node not in errors or errors[node] > self._tolerance)
         first = min((node for node in reached if node in errors or node in exits), key=order.__getitem__)
-        subject = outlet_name(program, exits[first]) if first in exits else f"{first} = {ops.name_of(first)}(...)"
-        blamed, before = first, {node.name: node for node in self._previous.nodes}
+        subject = outlet_name(program, exits[first]) if exits.get(first) else f"{first} = {ops.name_of(first)}(...)"
+        blamed, before = first, {node.name: node for each in self._previous for node in each.nodes}
         if first.name in before and before[first.name].target == first.target:
             added = [each for each in first.all_input_nodes if each.name not in before and facts(each).source]
             if added := [each for each in added if each in reached and each.target is not ops.weight]:
                 blamed = max(added, key=order.__getitem__)
                 subject += f", which reads the new {blamed}"
-        found = wrong[exits[first]] if first in exits else errors[first]
-        return Difference(order[first], *_place(blamed), subject, describe(found, self._tolerance))
+        found = wrong[exits[first]] if exits.get(first) else errors[first]
+        position = self._positions.get(first.name, len(self._positions)) if program.cut else order[first]
+        return Difference(position, *_place(blamed), subject, describe(found, self._tolerance))
 
 
 def _place(node: fx.Node) -> tuple[str, str, str]:

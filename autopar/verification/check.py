@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -34,18 +35,19 @@ def check_rank(model: nn.Module, strategy: Strategy, example_inputs: Any, passes
     tensors = [*call.tensors, *compiled.trace.constants]
     weights = [each.detach().clone() for each in model.parameters()]
 
-    def run(outcome: Outcome, names: frozenset[str]) -> Observed:
+    def run(stages: Sequence[Outcome], names: frozenset[str]) -> Observed:
         try:
-            return run_program(outcome.program, engine.session, weights, tensors, names)
+            return run_program([each.program for each in stages], engine.session, weights, tensors, names)
         except AutoparError:
             raise
         except Exception as error:
             raise AutoparError(
-                f"The program after the pass {outcome.name} fails to run: {type(error).__name__}: {error}"
+                f"The program after the pass {stages[0].name} fails to run: {type(error).__name__}: {error}"
             ) from error
 
-    first, *later = compiled.outcomes
-    captured = run(first, frozenset(node.name for node in first.program.nodes))
+    by_pass = list(zip(*compiled.outcomes, strict=True))
+    first = by_pass[0][0]
+    captured = run([first], frozenset(node.name for node in first.program.nodes))
     low = compute_dtype(strategy)
     autocast = torch.autocast("cpu", low, enabled=low is not None, cache_enabled=False)
     against_eager = check_capture(
@@ -53,14 +55,15 @@ def check_rank(model: nn.Module, strategy: Strategy, example_inputs: Any, passes
     )
     checks = [_agree(against_eager)]
     baseline = Baseline(first.program, captured, world)
-    for previous, outcome in zip(compiled.outcomes, later, strict=False):
+    for previous, stages in pairwise(by_pass):
+        outcome, programs = stages[0], [each.program for each in stages]
         if any(each.difference for each in checks):
             checks.append(Check(outcome.name, "not checked"))
-        elif all(_from_all(outcome.program.graph is previous.program.graph)):
+        elif all(_from_all(all(each.graph is was.program.graph for each, was in zip(programs, previous, strict=True)))):
             checks.append(Check(outcome.name, "ok: the graph is unchanged"))
         else:
-            checks.append(_agree(baseline.check(outcome.name, outcome.program, run(outcome, baseline.names))))
-    notes = [_PINNED] if any(map(ops.is_random, compiled.outcomes[-1].program.nodes)) else []
+            checks.append(_agree(baseline.check(outcome.name, programs, run(stages, baseline.names))))
+    notes = [_PINNED] if any(map(ops.is_random, first.program.nodes)) else []
     notes += [f"The original model ran under autocast to {low}."] if low else []
     notes += [] if first.program.trains else ["No output requires grad, so there is no backward to compare."]
     headline = f"{type(model).__name__} on {world.size} CPU rank(s), {engine.resolution.strategy}"

@@ -16,6 +16,10 @@ class Observed:
     """By the name of their node."""
     outlets: dict[Outlet, Any] = field(default_factory=dict)
 
+    def add(self, outlet: Outlet, value: Any) -> None:
+        """Several pipeline stages may each have a term of a gradient."""
+        self.outlets[outlet] = self.outlets[outlet] + value if outlet in self.outlets else value
+
 
 def tangents(results: Mapping[int, torch.Tensor], dp_rank: int) -> dict[int, torch.Tensor]:
     """Of equal norm, so that logits do not drown a loss. They differ by data-parallel rank, as data would."""

@@ -1,6 +1,7 @@
 """Run the program as it stands after any pass, through the real emitter and collectives, and keep its values."""
 
 from collections.abc import Callable, Collection, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
@@ -12,42 +13,82 @@ from autopar.ir.facts import TensorType, facts
 from autopar.ir.program import Builder, Program
 from autopar.runtime.emit import emit
 from autopar.runtime.executable import Executable, Session
+from autopar.runtime.parcels import Delivery, share
 from autopar.runtime.sharded_tensor import ShardedTensor
 from autopar.runtime.split_result import SplitResult
+from autopar.runtime.stage_gradients import across_stages
 from autopar.runtime.step import Step
+from autopar.runtime.world import World
 from autopar.verification.observed import Observed, tangents
 from autopar.verification.pinning import pinned
 
 
 def run_program(
-    program: Program,
+    stages: Sequence[Program],
     session: Session,
     parameters: Sequence[torch.Tensor],
     tensors: Sequence[torch.Tensor],
     names: Collection[str],
 ) -> Observed:
-    """`parameters` are whole, and `names` are the nodes to keep.
+    """`stages` are this rank's, `parameters` are whole, and `names` are the nodes to keep.
 
     Gradients are local until the program has buckets, and then whole and averaged over the data-parallel ranks.
     """
-    seen = Observed()
-    tensors = [each.detach().clone().requires_grad_(each.requires_grad) for each in tensors]
-    tapped = _with_taps(program, names, seen)
-    if has_buckets(program):
-        results = _run_with_buckets(tapped, session, tensors, seen)
-    else:
-        results = _run_without_buckets(tapped, session, parameters, tensors, seen)
-    for index, result in sorted(results.items()):
-        seen.outlets["result", index] = _whole(result)
-    for node in program.calls(ops.write_back):
+    seen, world = Observed(), session.gradients.world
+    tensors = [each.detach().clone() for each in tensors]
+    is_cut = stages[0].cut is not None
+    is_bucketed = has_buckets(stages[0], world)
+    programs = [_with_taps(each, names, seen) for each in (stages if is_cut else stages[:1])]
+    runners = [Executable(each, session) if is_bucketed else _Unbucketed(each, world, parameters) for each in programs]
+    with torch.no_grad(), across_stages(session.gradients) if is_cut and is_bucketed else nullcontext():
+        _forward_and_backward(runners, len(stages) * world.mesh.pp if is_cut else 1, tensors, seen)
+    for node in (node for each in programs for node in each.calls(ops.write_back)):
         if (origin := facts(ops.operand(node)).origin) and origin.kind == "tensor":
-            seen.outlets["update", origin.index] = tensors[origin.index].detach()
+            seen.outlets["update", origin.index] = tensors[origin.index]
+    if is_cut:
+        parcels = [share(world, place, seen.outlets) for place in range(world.mesh.pp)]
+        seen.outlets = {}
+        for outlet, value in (item for each in parcels for item in each.items()):
+            seen.add(outlet, value)
+    for index, parameter in enumerate(session.gradients.weights.parameters):
+        if parameter.grad is not None:
+            seen.outlets["gradient", index], parameter.grad = _whole(parameter.grad), None
     return seen
 
 
-def has_buckets(program: Program) -> bool:
-    """A pass may settle the schedule before another one writes it into the graph."""
-    return any(node.target in (*ops.BUCKET_STARTS, ops.open_bucket, ops.keep_gradients) for node in program.nodes)
+def _forward_and_backward(runners: Sequence[Any], count: int, tensors: list[torch.Tensor], seen: Observed) -> None:
+    """One stage after another."""
+    world = runners[0].world
+
+    def inbox(stage: int) -> dict[Any, Any]:
+        return Delivery(world, (), (stage % world.mesh.pp,)).wait()[0] if 0 <= stage < count else {}
+
+    def hand_on(stage: int, outbox: dict[Any, Any]) -> None:
+        Delivery(world, [(stage % world.mesh.pp, outbox)] if 0 <= stage < count else [], ()).wait()
+        outbox.clear()
+
+    pending, results = [], []
+    for runner in runners:
+        stage = runner.program.stage if count > 1 else 0
+        received = inbox(stage - 1)
+        step, results, saved = runner.run_forward(tensors, 0, received, received.pop(None, {}))
+        step.outbox[None] = step.sizes
+        hand_on(stage + 1, step.outbox)
+        pending.append((runner, stage, step, saved))
+    seen.outlets |= {("result", index): _whole(each) for index, each in enumerate(results)}
+    for runner, stage, step, saved in reversed(pending):
+        used = frozenset(runner.program.placeholders("tangent"))
+        given = tangents({index: results[index] for index in used} if stage == count - 1 else {}, world.index("dp"))
+        step.inbox = inbox(stage + 1)
+        for index, gradient in (runner.run_backward(step, saved, given, used, None, False) if used else {}).items():
+            seen.add(("gradient", ~index) if index < 0 else ("input gradient", index), gradient)
+        hand_on(stage - 1, step.outbox)
+
+
+def has_buckets(program: Program, world: World) -> bool:
+    """A pass may settle the schedule before another one writes it into the graph. A frozen stage has none to write."""
+    own = any(node.target in (*ops.BUCKET_STARTS, ops.open_bucket, ops.keep_gradients) for node in program.nodes)
+    return bool(world.roll_call("comparing a pass", "pp", numbers=(own, 0, 0))[0])
 
 
 def _with_taps(program: Program, names: Collection[str], seen: Observed) -> Program:
@@ -76,43 +117,29 @@ def _pin(op: Any) -> Callable[..., Any]:
     return draw
 
 
-def _run_without_buckets(
-    program: Program, session: Session, parameters: Sequence[torch.Tensor], tensors: list[torch.Tensor], seen: Observed
-) -> dict[int, Any]:
-    world, placeholders = session.gradients.world, program.placeholders("parameter")
+class _Unbucketed:
+    """Runs like an `Executable`, on weights that are split at most."""
 
-    def local(index: int) -> torch.Tensor:
-        weight = parameters[index].detach().to(facts(placeholders[index]).value.dtype).contiguous()
-        split = program.splits.get(index)
-        return split.split.take(weight, world.index("tp"), world.mesh.tp) if split else weight
+    def __init__(self, program: Program, world: World, parameters: Sequence[torch.Tensor]) -> None:
+        self.program, self.world, self._parameters = program, world, parameters
+        self._placeholders = program.placeholders("parameter")
 
-    unsharded: Any = SimpleNamespace(world=world, weights=SimpleNamespace(read=local))
-    sizes = {each.symbol.name: each.hint for each in program.symbols}
-    step = Step(unsharded, None, sizes)  # type: ignore[arg-type]
-    with torch.no_grad():
+    def read(self, index: int) -> torch.Tensor:
+        weight = self._parameters[index].detach().to(facts(self._placeholders[index]).value.dtype).contiguous()
+        split = self.program.splits.get(index)
+        return split.split.take(weight, self.world.index("tp"), self.world.mesh.tp) if split else weight
+
+    def run_forward(self, tensors: list[torch.Tensor], seed: int, inbox: Any, known_sizes: Any) -> tuple[Any, ...]:
+        unsharded: Any = SimpleNamespace(world=self.world, weights=self)
+        sizes = {each.symbol.name: each.hint for each in self.program.symbols} | known_sizes
+        step = Step(unsharded, None, sizes, seed, inbox=inbox)  # type: ignore[arg-type]
         values = {("tensor", index): tensor for index, tensor in enumerate(tensors)}
-        results, saved = emit(program, "forward", world.backend).forward(step, values)
-        roots = {index: results[index] for index in program.placeholders("tangent")}
-        saved |= {("tangent", index): each for index, each in tangents(roots, world.index("dp")).items()}
-        for index, gradient in emit(program, "backward", world.backend).forward(step, saved)[0].items():
-            seen.outlets[("gradient", ~index) if index < 0 else ("input gradient", index)] = gradient
-    return results
+        results, saved = emit(self.program, "forward", self.world.backend).forward(step, values)
+        return step, [results[index] for index in range(len(results))], saved
 
-
-def _run_with_buckets(
-    program: Program, session: Session, tensors: list[torch.Tensor], seen: Observed
-) -> dict[int, Any]:
-    results = dict(enumerate(Executable(program, session)(tensors)))
-    roots = {index: results[index] for index in program.placeholders("tangent")}
-    if roots:
-        given = tangents(roots, session.gradients.world.index("dp"))
-        torch.autograd.backward(list(roots.values()), list(given.values()))
-    parameters = session.gradients.weights.parameters
-    seen.outlets |= {("gradient", i): _whole(each.grad) for i, each in enumerate(parameters) if each.grad is not None}
-    seen.outlets |= {("input gradient", i): each.grad for i, each in enumerate(tensors) if each.grad is not None}
-    for parameter in parameters:
-        parameter.grad = None
-    return results
+    def run_backward(self, step: Step, saved: dict[Any, Any], given: dict[int, torch.Tensor], *case: Any) -> Any:
+        saved |= {("tangent", index): each for index, each in given.items()}
+        return emit(self.program, "backward", self.world.backend).forward(step, saved)[0]
 
 
 def _whole(value: Any) -> Any:

@@ -103,6 +103,8 @@ def at_smallest_budget(name: str, **options: Any) -> tuple[int, int]:
 
 LAYOUTS = {
     "one rank": (1, {}),
+    "1f1b": (2, {"pp": 2, "zero": 0, "micro_batches": 4}),
+    "gpipe": (2, {"pp": 2, "zero": 0, "micro_batches": 4, "schedule": "gpipe"}),
     "zero0": (2, {"zero": 0}),
     "zero1": (2, {"zero": 1, "partition": "construction"}),
     "zero1 even": (2, {"zero": 1, "partition": "even"}),

@@ -126,3 +126,29 @@ def test_mixed_precision_and_recompute_agree_with_autocast(ranks):
     report = ranks.run(2, check_in_bf16)[0]
     assert report.ok, report
     assert "under autocast" in str(report)
+
+
+PIPELINED = Strategy(pp=2, schedule="interleaved", zero=2)
+
+
+@pytest.mark.parametrize("name", sweep(["nanogpt", "t5", "resnet"], []))
+def test_a_pipeline_agrees_after_every_pass(ranks, name):
+    report = ranks.run(4, check, ZOO[name], PIPELINED)[0]
+    assert report.ok and "not checked" not in str(report), report
+
+
+def scale_if_here(target, module, graph_module, facts):
+    if any(facts[each].module == module and each.target == getattr(aten, target).default for each in facts):
+        scale(target, module, None, graph_module, facts)
+
+
+def check_scaled_stage(target):
+    return check(
+        ZOO["nanogpt"], PIPELINED, [Pass("wrong", "pipeline_split", partial(scale_if_here, target, "blocks.1.mlp.1"))]
+    )
+
+
+@pytest.mark.parametrize("target", sweep(["gelu", "gelu_backward"], ["gelu_backward"]))
+def test_a_wrong_pass_is_traced_to_its_module_across_pipeline_stages(ranks, target):
+    report = str(ranks.run(2, check_scaled_stage, target)[0])
+    assert "pass wrong" in report and "blocks.1.mlp.1" in report
