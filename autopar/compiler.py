@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from autopar.agreement import Agreement
+from autopar.agreement import Agreement, Fitted
 from autopar.capture.call import describe_call, split_example
 from autopar.capture.python_state import PythonState
 from autopar.capture.trace import Trace, describe_parameters, trace
@@ -26,7 +26,7 @@ from autopar.ir.mesh import Axis
 from autopar.ir.program import Program
 from autopar.micro_batches import split_batch
 from autopar.parallel_module import ParallelModule
-from autopar.passes.order import PASSES
+from autopar.passes.order import PASSES, Outcome
 from autopar.passes.sharding_partition import UNBALANCED
 from autopar.passes.user_pass.definition import Pass, check_passes, describe_pass
 from autopar.planner.budget import refusal
@@ -34,8 +34,10 @@ from autopar.planner.degrees import with_degrees
 from autopar.planner.resolve import Resolution, resolve
 from autopar.planner.skeleton import skeleton
 from autopar.planner.workload import fp32_masters
+from autopar.residency import reserved_stores, wants_residency, with_finest_chunks, with_resident_chunks
 from autopar.runtime.executable import Session
 from autopar.runtime.gradients import Gradients
+from autopar.runtime.offload_store import Store
 from autopar.runtime.optimizer_hooks import is_compiled, watch_optimizers
 from autopar.runtime.weights import Weights
 from autopar.runtime.world import World, join, local_ranks
@@ -83,12 +85,27 @@ def compile(
     _require_same(world.together("checking its model and strategy", describe))
     with fp32_masters(model, wanted().precision is not None), torch.enable_grad():
         example = cache(lambda: _trace_example(model, example_inputs, wanted(), world))
-        agreement = _decide(model, wanted(), example, cluster, world, tuple(passes), example_inputs is None)
+        resolution = _decide(model, wanted(), example, cluster, world, tuple(passes), example_inputs is None)
         traced = example()
         trainable = tuple(parameter.requires_grad for parameter in model.parameters())
-        fitted = agreement.fit(lambda: traced.program, True, trainable, False) if traced else None
-        placed = _placement(model, agreement)
-    engine = Engine(model, agreement, _take_over(model, placed, world), None if dump_dir is None else Path(dump_dir))
+
+        def fit(resolution: Resolution) -> tuple[Agreement, list[Fitted], Program]:
+            agreement = Agreement(resolution, world, tuple(passes))
+            fitted = agreement.fit(lambda: traced.program, True, trainable, False) if traced else []
+            return agreement, fitted, _placement(model, agreement)
+
+        try:
+            agreement, fitted, placed = fit(resolution)
+        except StrategyError:
+            if not wants_residency(resolution):
+                raise
+            agreement, fitted, placed = fit(with_finest_chunks(resolution))
+        if wants_residency(resolution):
+            stages = [each.outcomes for each in fitted] or [_untraced(model, agreement)]
+            agreement, fitted, placed = fit(with_resident_chunks(agreement, stages))
+        stores = reserved_stores(agreement, placed, [each.program for each in fitted])
+    session = _take_over(model, placed, world, stores)
+    engine = Engine(model, agreement, session, None if dump_dir is None else Path(dump_dir))
     if traced and fitted:
         engine.add(traced, fitted)
     return ParallelModule(engine, mesh or _device_mesh(world))
@@ -102,7 +119,7 @@ def _decide(
     world: World,
     passes: tuple[Pass, ...],
     is_untraced: bool,
-) -> Agreement:
+) -> Resolution:
     """Rank 0 resolves the strategy for all, since free memory and example inputs may differ between ranks."""
 
     def decide() -> tuple[int, Resolution] | None:
@@ -119,15 +136,22 @@ def _decide(
     assert decided
     world.salt, resolution = decided
     world.arrange(resolution.mesh)
-    return Agreement(resolution, world, passes)
+    return resolution
+
+
+def _untraced(model: nn.Module, agreement: Agreement) -> list[Outcome]:
+    resolution = agreement.resolution
+    return resolution.run_passes(skeleton(describe_parameters(model)), agreement.world.rank, resolution.settled)
 
 
 def _placement(model: nn.Module, agreement: Agreement) -> Program:
     """Where this rank's parameters go. Refuses if the model's state alone is over the budget on some rank."""
     resolution, world = agreement.resolution, agreement.world
-    placed = resolution.run_passes(skeleton(describe_parameters(model)), world.rank, resolution.settled)[-1].program
-    state = model_state(placed, resolution.costs(placed).optimizer, world.index("shard"))
-    needed_bytes = max(world.together("checking its memory budget", lambda: state.total_bytes))
+    placed = _untraced(model, agreement)[-1].program
+    costs = resolution.costs(placed)
+    own_bytes = model_state(placed, costs.optimizer, world.index("shard")).total_bytes
+    own_bytes += costs.paged_optimizer_bytes(placed)
+    needed_bytes = max(world.together("checking its memory budget", lambda: own_bytes))
     if resolution.strategy.memory_budget is not None and needed_bytes > agreement.budget_bytes:
         raise refusal(resolution.strategy, placed, agreement.budget_bytes, needed_bytes)
     return placed
@@ -247,7 +271,7 @@ def _trace_example(model: nn.Module, example_inputs: Any, strategy: Strategy, wo
     return traced
 
 
-def _take_over(model: nn.Module, placed: Program, world: World) -> Session:
+def _take_over(model: nn.Module, placed: Program, world: World, stores: dict[str, Store]) -> Session:
     partition = placed.partition
     assert partition
     if partition.imbalance > UNBALANCED and world.rank == 0:
@@ -256,7 +280,7 @@ def _take_over(model: nn.Module, placed: Program, world: World) -> Session:
             'With an elementwise optimizer such as AdamW, use partition="even".',
             stacklevel=3,
         )
-    weights = Weights(model, describe_parameters(model), placed, world)
+    weights = Weights(model, describe_parameters(model), placed, world, stores)
     with torch.no_grad():
         for buffer in model.buffers():
             buffer.data = buffer.to(world.device)

@@ -1,6 +1,7 @@
 """Every private name of torch that autopar imports, so that a new torch release has one file to break."""
 
 import math
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -117,6 +118,21 @@ def set_innermost_step_hooks(optimizer: torch.optim.Optimizer, before: Any, afte
     pre_hooks["autopar"], post_hooks["autopar"] = before, after
     pre_hooks.move_to_end("autopar")
     post_hooks.move_to_end("autopar", last=False)
+
+
+def step_without_hooks(optimizer: torch.optim.Optimizer, frame: Any, args: Any, kwargs: Any) -> None:
+    """Call the `step` whose pre-hooks `frame` is running. A parent class's `step` runs no hooks either."""
+    hooks = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks = OrderedDict(), OrderedDict()
+    try:
+        frame.f_locals["func"](*args, **kwargs)
+    finally:
+        optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks = hooks
+
+
+def edit_count(tensor: torch.Tensor | None) -> int:
+    """Grows with each in-place op."""
+    return 0 if tensor is None else tensor._version
 
 
 def gradient_hooks(tensor: torch.Tensor) -> int:

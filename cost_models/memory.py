@@ -83,6 +83,7 @@ def storages(program: Program, backend: str, accumulating: bool = False, micro_b
             held[node] = [fresh] if fresh else argument
         else:
             kind: Kind = "gradients" if node.target in (ops.open_bucket, ops.adopt_gradient) else "activations"
+            kind = "communication" if node.target in (ops.start_fetch, ops.fetch_weights) else kind
             held[node] = [
                 allocate(each.nbytes, kind, position) if isinstance(each, TensorType) else None for each in values
             ]
@@ -114,17 +115,19 @@ def of_pipeline(program: Program, own: list[Storage], in_flight: int) -> list[St
         if elsewhere := [index for index in trained if not program.serves(index)]:
             extra.append(Storage(_gradient_bytes(program, elsewhere), "gradients", 0, end))
         # The holders of a tied weight receive each other's gradients when all else is done.
-        tied = (_gradient_bytes(program, [i]) * (len(program.holders(i)) - 1) for i in trained)
+        tied = (_gradient_bytes(program, [i], True) * (len(program.holders(i)) - 1) for i in trained)
         extra.append(Storage(max(tied, default=0), "communication", end, end))
     return extra
 
 
-def _gradient_bytes(program: Program, parameters: list[int]) -> int:
+def _gradient_bytes(program: Program, parameters: list[int], offloaded_too: bool = False) -> int:
     """At most, on this rank: whole up to stage 1, where reductions are put off, and else what it owns."""
     total, mesh = 0, program.mesh
     for index in parameters:
         parameter = program.parameters[index]
         segment, slot = program.partition.places[index] if program.partition else (None, None)
+        if segment and segment.offload and not offloaded_too:
+            continue
         if segment and slot and segment.stage > 1:
             total += (
                 len(segment.bucket.owned(slot, mesh.index("shard", program.rank), mesh.shard))
@@ -139,7 +142,8 @@ def _may_be_deferred(program: Program, opening: fx.Node) -> bool:
     """Under `no_sync`, stage 1 keeps whole buckets from one backward to the next."""
     assert program.partition and program.schedule
     bucket = ops.literal(opening, 0 if opening.target is ops.open_bucket else 1)
-    return program.partition.stage(program.schedule.gradients[bucket]) == 1
+    opened = program.schedule.gradients[bucket]
+    return program.partition.stage(opened) == 1 and not program.partition.offload(opened)
 
 
 def live_bytes(allocations: list[Storage], positions: int, sizes: Sizes) -> list[int]:

@@ -1,9 +1,11 @@
 """The bytes of weights, gradients and optimizer state that one rank holds."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from autopar.cost_models.optimizers import OptimizerCost
 from autopar.ir.program import Program
+from autopar.ir.sharding import Segment
 
 
 @dataclass(frozen=True)
@@ -21,13 +23,17 @@ class ModelState:
         return self.weight_bytes + self.gradient_bytes + self.optimizer_bytes + self.counter_bytes
 
 
-def model_state(program: Program, optimizer: OptimizerCost, index: int) -> ModelState:
-    """For the rank at `index` in its shard group."""
+def model_state(
+    program: Program, optimizer: OptimizerCost, index: int, segments: Iterable[Segment] | None = None
+) -> ModelState:
+    """For the rank at `index` in its shard group: of `segments`, by default those that are not offloaded."""
+    if segments is None:
+        segments = [each for each in program.partition.segments if not each.offload] if program.partition else []
     stored, padding, owned = 0, 0, []
     if program.partition is None:
         owned = [(each, each.shape) for number, each in enumerate(program.parameters) if program.holds(number)]
         stored = sum(parameter.nbytes for parameter, _ in owned)
-    for segment in program.partition.segments if program.partition else ():
+    for segment in segments:
         bucket, ranks = segment.bucket, program.mesh.shard
         if not program.holds(bucket.slots[0].parameter):
             continue

@@ -1,16 +1,25 @@
-"""The price of offload from a rank's model state alone, for choices made before there is a graph."""
+"""The price of offload. `offload_cost` needs only a rank's model state, for choices made before there is a graph."""
 
 import math
 from dataclasses import dataclass
 
+from torch import fx
+
 from autopar.cost_models.hardware import Cluster, Link
-from autopar.cost_models.model_state import ModelState
+from autopar.cost_models.model_state import ModelState, model_state
+from autopar.cost_models.optimizers import OptimizerCost
+from autopar.cost_models.sizes import Sizes
+from autopar.ir import ops
+from autopar.ir.facts import facts
+from autopar.ir.program import Program
 
 CHUNKS_IN_FLIGHT = 2
 """The one in use and the one being fetched."""
 _FEWEST_CHUNKS = 32
 _LARGEST_CHUNK_BYTES = 2**28
 _CANDIDATES = 6
+_TRANSFERS = {ops.start_fetch, ops.start_fetch_input, ops.fetch_weights}
+_TRANSFERS |= {ops.evict_input, ops.evict_gradients, ops.evict_weights}
 
 
 @dataclass(frozen=True)
@@ -93,3 +102,39 @@ def offload_cost(
         transfer_seconds(cluster, tier, in_optimizer + ends, 7 * chunks),
         chunk_bytes,
     )
+
+
+def chunk_states(program: Program, optimizer: OptimizerCost, index: int) -> dict[int, ModelState]:
+    """By number, the offloaded chunks of which the rank at `index` in its shard group stores something."""
+    segments = enumerate(program.partition.segments if program.partition else ())
+    states = {number: model_state(program, optimizer, index, [each]) for number, each in segments if each.offload}
+    return {number: state for number, state in states.items() if state.total_bytes}
+
+
+def updated_bytes(chunk: ModelState) -> int:
+    """What an optimizer step has on the device for a chunk: the weights that it owns, their gradients and state."""
+    return 2 * chunk.gradient_bytes + chunk.optimizer_bytes
+
+
+def optimizer_moved_bytes(chunk: ModelState) -> int:
+    """All of that comes in, and all but the gradients goes out again."""
+    return 2 * updated_bytes(chunk) - chunk.gradient_bytes
+
+
+def node_transfer(program: Program, node: fx.Node, sizes: Sizes) -> tuple[str, int] | None:
+    """The tier and the bytes of a node that fetches or evicts."""
+    partition, schedule, target = program.partition, program.schedule, node.target
+    if target not in _TRANSFERS or not partition or not schedule:
+        return None
+    moved = node if target in (ops.start_fetch, ops.start_fetch_input, ops.fetch_weights) else ops.operand(node)
+    tier, nbytes = ops.literal(node), sizes(facts(moved).value.nbytes)
+    if target is ops.start_fetch:
+        tier = partition.segments[tier].offload
+    elif target is ops.evict_gradients:
+        tier = partition.offload(schedule.gradients[tier])
+    elif target in (ops.fetch_weights, ops.evict_weights):
+        bucket = schedule.weights[tier]
+        is_sender = bucket.owner == program.mesh.index("shard", program.rank)
+        # The owner of a whole bucket only reads it, and the other ranks only write it.
+        tier, nbytes = partition.offload(bucket), nbytes * (bucket.owner is None or is_sender == (moved is node))
+    return tier, nbytes

@@ -7,7 +7,7 @@ from functools import cached_property
 import sympy
 from torch import fx
 
-from autopar.cost_models import communication, compute, memory
+from autopar.cost_models import communication, compute, memory, offload
 from autopar.cost_models.hardware import Cluster
 from autopar.cost_models.model_state import ModelState, model_state
 from autopar.cost_models.optimizers import OptimizerCost
@@ -33,6 +33,8 @@ class Prediction:
     state: ModelState
     sent_bytes: int
     collectives: int
+    paged_bytes: int = 0
+    """Fetched from offload's stores and evicted to them."""
 
     @property
     def step_seconds(self) -> float:
@@ -44,10 +46,11 @@ class Prediction:
 
     def __str__(self) -> str:
         kinds = ", ".join(f"{kind} {format_bytes(count)}" for kind, count in self.memory_bytes.items() if count)
+        paged = f"\noffload moves {format_bytes(self.paged_bytes)}" if self.paged_bytes else ""
         return (
             f"step {format_seconds(self.step_seconds)}, of which {format_seconds(self.timeline.exposed_seconds)} waits "
             f"for {self.collectives} collectives that send {format_bytes(self.sent_bytes)} a rank on average\n"
-            f"peak {format_bytes(self.peak_bytes)}: {kinds}"
+            f"peak {format_bytes(self.peak_bytes)}: {kinds}{paged}"
         )
 
 
@@ -95,6 +98,30 @@ class CostModel:
             return self.optimizer.temporaries * state.largest_owned_bytes
         return min(self.optimizer.temporaries, 1) * state.gradient_bytes
 
+    def chunks(self, program: Program) -> dict[int, ModelState]:
+        return offload.chunk_states(program, self.optimizer, program.mesh.index("shard", program.rank))
+
+    def paged_optimizer_bytes(self, program: Program) -> int:
+        """The chunk that is being updated, the optimizer's temporaries for it, and the next chunk."""
+        chunks = [each for each in self.chunks(program).values() if each.gradient_bytes]
+        sizes = [*map(offload.updated_bytes, chunks), 0]
+        peaks = (sizes[i] + self.optimizer_scratch_bytes(each) + sizes[i + 1] for i, each in enumerate(chunks))
+        return max(peaks, default=0)
+
+    def paged_optimizer_seconds(self, program: Program) -> float:
+        seconds = 0.0
+        for number, chunk in self.chunks(program).items():
+            assert program.partition
+            tier = program.partition.segments[number].offload or ""
+            moving = offload.transfer_seconds(self.cluster, tier, offload.optimizer_moved_bytes(chunk), 7)
+            seconds += max(moving, self.optimizer_seconds(chunk)) if chunk.gradient_bytes else 0.0
+        return seconds
+
+    def paged_bytes(self, program: Program) -> int:
+        transfers = filter(None, (offload.node_transfer(program, node, self.sizes) for node in program.nodes))
+        updates = map(offload.optimizer_moved_bytes, self.chunks(program).values()) if program.trains else ()
+        return sum(nbytes for _, nbytes in transfers) + sum(updates)
+
     def predict(self, program: Program) -> Prediction:
         """For the program's own rank, in a steady step with one backward."""
         profile = self.profile(program)
@@ -102,17 +129,26 @@ class CostModel:
         calls = {node: collective(program, node, program.rank) for node in program.nodes if node.target in ops.STARTS}
         sent = sum(communication.sent_bytes(call, program.mesh) for call in calls.values())
         timeline = simulate(self.events(program, calls, state), self.cluster.backend)
-        return Prediction(timeline, profile.peak_by_kind(), state, self.sizes(sent), len(calls))
+        return Prediction(
+            timeline, profile.peak_by_kind(), state, self.sizes(sent), len(calls), self.paged_bytes(program)
+        )
 
     def events(self, program: Program, calls: dict[fx.Node, Collective], state: ModelState) -> Iterator[Event]:
         for phase in ("forward", "backward", "update"):
             if phase == "update" and program.trains:
                 yield self.optimizer_seconds(state)
+                if paging := self.paged_optimizer_seconds(program):
+                    yield from (Start(phase, "offload", paging), Wait(phase))
             for node in program.phase(phase):
                 if node in calls:
                     yield Start(node, calls[node].axis, self.collective_seconds(calls[node], program))
+                elif transfer := offload.node_transfer(program, node, self.sizes):
+                    yield Start(node, "offload", offload.transfer_seconds(self.cluster, *transfer))
+                    yield Wait(node) if phase == "update" else 0.0
+                elif node.target in (ops.wait, ops.fetched):
+                    yield Wait(ops.operand(node))
                 else:
-                    yield Wait(ops.operand(node)) if node.target is ops.wait else self.node_seconds(node)
+                    yield self.node_seconds(node)
 
     def profile(self, program: Program) -> "Profile":
         program = _expected(program)
@@ -148,6 +184,7 @@ class Profile:
                 )
             if self.program.trains:
                 nbytes = self._costs.optimizer_scratch_bytes(self.state)
+                nbytes += self._costs.paged_optimizer_bytes(self.program)
                 self._storages[accumulating].append(memory.Storage(nbytes, "activations", self._end, self._end))
         return self._storages[accumulating]
 

@@ -9,6 +9,7 @@ from autopar.ir.program import Program
 from autopar.ir.verifier import verify
 from autopar.passes.bucket_communication import bucket_communication
 from autopar.passes.context import Context, Decision
+from autopar.passes.offload import offload
 from autopar.passes.pipeline_split import pipeline_split
 from autopar.passes.precision import precision
 from autopar.passes.recompute import recompute
@@ -27,6 +28,7 @@ PASSES: dict[str, Callable[[Program, Context], Program]] = {
     "sharding_partition": sharding_partition,
     "recompute": recompute,
     "bucket_communication": bucket_communication,
+    "offload": offload,
 }
 
 

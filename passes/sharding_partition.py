@@ -19,6 +19,7 @@ from autopar.ir.program import Builder, Program
 from autopar.ir.sharding import EVERYONE, Partition, Segment, pack
 from autopar.passes.bucket_sizes import candidate_sizes, runs_within
 from autopar.passes.context import Context
+from autopar.passes.offload.chunks import in_chunks, tier_of
 from autopar.strategy import setting
 
 UNBALANCED = 1.1
@@ -26,7 +27,7 @@ UNBALANCED = 1.1
 
 
 def sharding_partition(program: Program, context: Context) -> Program:
-    partition = context.settled.partition or choose_partition(program, context)
+    partition = context.settled.partition or in_chunks(choose_partition(program, context), program, context)
     partition = replace(
         partition, segments=tuple(replace(each, bucket=program.refit(each.bucket)) for each in partition.segments)
     )
@@ -128,7 +129,9 @@ def _alike(program: Program, context: Context, order: Sequence[int]) -> Iterator
         parameter = program.parameters[index]
         # The gradients of weights that tensor parallelism replicates may come last, and would hold up a mixed bucket.
         kind = (stages[index], parameter.dtype, parameter.working_dtype, parameter.trainable, index in program.splits)
-        groups.setdefault((*kind, program.cut and program.cut.homes[index]), []).append(index)
+        groups.setdefault(
+            (*kind, tier_of(program, context, index), program.cut and program.cut.homes[index]), []
+        ).append(index)
     return ((stages[group[0]], group) for group in groups.values())
 
 

@@ -21,9 +21,12 @@ class Stretch:
     is_block: bool
 
 
-def stretches_of(program: Program, is_heavy: Callable[[fx.Node], bool]) -> list[Stretch]:
-    """Of all that forward computes."""
-    nodes = [node for node in program.phase("forward") if node.op != "placeholder" and facts(node).value is not None]
+def stretches_of(
+    program: Program, is_heavy: Callable[[fx.Node], bool], among: Sequence[fx.Node] | None = None
+) -> list[Stretch]:
+    """Of all that forward computes, or of those of its nodes that are given."""
+    among = program.phase("forward") if among is None else among
+    nodes = [node for node in among if node.op != "placeholder" and facts(node).value is not None]
     if not program.blocks:
         return find_blocks(nodes, is_heavy)
     runs = groupby(nodes, lambda node: program.blocks.get(node.name))

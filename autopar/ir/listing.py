@@ -29,8 +29,10 @@ def listing(program: Program) -> str:
     lines += [f"{each.symbol} = {each.hint} in this trace" for each in program.symbols]
     if program.partition:
         lines += ["", f"partition ({program.partition.kind}):"]
-        for segment in (each for each in program.partition.segments if program.holds(each.bucket.parameters[0])):
-            lines.append(f"  stage {segment.stage}, {_bucket(program, segment.bucket)}")
+        for number, segment in enumerate(program.partition.segments):
+            if program.holds(segment.bucket.parameters[0]):
+                chunk = f"chunk {number} on {segment.offload}, " if segment.offload else ""
+                lines.append(f"  {chunk}stage {segment.stage}, {_bucket(program, segment.bucket)}")
     if program.schedule:
         for title, buckets in (("weight", program.schedule.weights), ("gradient", program.schedule.gradients)):
             lines += ["", f"{title} buckets:"]
@@ -55,7 +57,7 @@ def _line(program: Program, node: fx.Node) -> str:
     else:
         arguments = [_argument(each) for each in node.args]
         arguments += [f"{key}={_argument(value)}" for key, value in node.kwargs.items()]
-        if node.target in (*ops.WRITES, ops.weight):
+        if node.target in (*ops.WRITES, ops.weight, ops.chunk_weight):
             arguments[-1] = program.parameters[ops.literal(node)].name
         call = f"{ops.name_of(node)}({', '.join(arguments)})"
     tp = f", tp {known.tp}" if program.mesh.tp > 1 else ""

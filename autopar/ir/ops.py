@@ -39,6 +39,16 @@ adopt_gradient = _op("adopt_gradient", "(value, bucket, parameter): open a bucke
 keep_gradients = _op("keep_gradients", "(share, bucket): make reduced gradients the parameters' `.grad`.")
 defer_gradients = _op("defer_gradients", "(flat, bucket): keep unreduced gradients for a later backward.")
 
+start_fetch = _op("start_fetch", "(chunk): start bringing an offloaded chunk's weights to the device, flat.")
+start_fetch_input = _op("start_fetch_input", "(evicted, tier): the same for a saved block input.")
+fetched = _op("fetched", "(start): the fetch's result.")
+chunk_weight = _op("chunk_weight", "(flat, start, stop, shape, parameter): a parameter as a view of its chunk.")
+evict = _op("evict", "(fetched, tier): give up a fetched tensor, which is unchanged.")
+evict_input = _op("evict_input", "(value, tier): move a block input to the store until backward.")
+evict_gradients = _op("evict_gradients", "(share, bucket): `keep_gradients` into the store.")
+fetch_weights = _op("fetch_weights", "(bucket): an offloaded weight bucket on the device, to be exchanged.")
+evict_weights = _op("evict_weights", "(flat, bucket): `keep_weights` into the store.")
+
 start_gather = _op("start_gather", "(stored, bucket): start sending a weight bucket from its owners to all.")
 start_reduce = _op("start_reduce", "(flat, bucket): start summing a gradient bucket onto its owners.")
 start_replica_sum = _op("start_replica_sum", "(share, bucket): start summing owned gradients over the replicas.")
@@ -56,6 +66,8 @@ RESULTS = (result, split_result)
 WRITES = (gradient, write_gradient, write_product, adopt_gradient)
 EFFECTS = BUCKET_STARTS | {*WRITES, *RESULTS, write_back, input_gradient, keep_weights, keep_gradients, defer_gradients}
 EFFECTS |= {send, receive}
+EFFECTS |= {evict, evict_gradients, evict_weights}
+KEEPS = (keep_gradients, evict_gradients)
 _DATA_DEPENDENT = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 _ASSERTIONS = {torch.ops.aten._assert_async, torch.ops.aten._linalg_check_errors}
 
@@ -94,7 +106,7 @@ def defined_sizes(node: fx.Node) -> list[tuple[sympy.Symbol, tuple[int, ...]]]:
 
 def is_view(node: fx.Node) -> bool:
     """Whether the node's value lives in the storage of its first argument."""
-    if node.target in (operator.getitem, weight, torch.ops.aten._unsafe_view.default):
+    if node.target in (operator.getitem, weight, fetched, chunk_weight, torch.ops.aten._unsafe_view.default):
         return True
     return getattr(node.target, "is_view", False)
 

@@ -88,6 +88,8 @@ class Segment:
     stage: int
     working_dtype: torch.dtype | None = None
     """That of the copy which graphs read and ranks exchange, where it is not the master itself."""
+    offload: str | None = None
+    """The tier that stores its weights, gradients and optimizer state. Such a segment is a chunk."""
 
     @property
     def shards_masters(self) -> bool:
@@ -110,6 +112,17 @@ class Partition:
 
     def stage(self, bucket: Bucket) -> int:
         return self.places[bucket.slots[0].parameter][0].stage
+
+    @cached_property
+    def segment_numbers(self) -> dict[int, int]:
+        return {index: number for number, each in enumerate(self.segments) for index in each.bucket.parameters}
+
+    def offload(self, bucket: Bucket) -> str | None:
+        return self.places[bucket.slots[0].parameter][0].offload
+
+    @property
+    def is_offloaded(self) -> bool:
+        return any(each.offload for each in self.segments)
 
 
 @dataclass(frozen=True)

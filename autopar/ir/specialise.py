@@ -14,7 +14,7 @@ from autopar.ir.facts import facts
 from autopar.ir.program import Builder, Program
 
 _REDUCTIONS = (ops.start_reduce, ops.start_replica_sum)
-_BUCKETS = (*_REDUCTIONS, ops.open_bucket, ops.keep_gradients)
+_BUCKETS = (*_REDUCTIONS, ops.open_bucket, *ops.KEEPS)
 _SINKS = (*ops.WRITES, ops.input_gradient, ops.send)
 
 
@@ -70,7 +70,7 @@ def specialise(
             node.target is ops.wait and copies[ops.operand(node)].target not in ops.STARTS
         ):
             copies[node] = copies[ops.operand(node)]
-        elif node.target is ops.keep_gradients and deferred(node):
+        elif node.target in ops.KEEPS and deferred(node):
             builder.call(ops.defer_gradients, (copies[ops.operand(node)], ops.literal(node)), known)
         elif not complete and len(present) == 1 and _is_plain_sum(node):
             copies[node] = copies[present[0]]

@@ -32,6 +32,7 @@ def refusal(
         "a smaller batch, or more micro_batches with train_step": program.is_traced,
         "precision='bf16'": strategy.precision is None and program.is_traced,
         "naming the optimizer (it is priced as Adam)": strategy.optimizer is None,
+        "offload='cpu' or 'disk'": strategy.offload is None,
         "more ranks, with zero=3 or tp": True,
     }
     helps = "; ".join(remedy for remedy, applies in remedies.items() if applies)

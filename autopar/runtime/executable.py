@@ -208,7 +208,9 @@ class Executable:
             del saved[name]
         saved.update({("tangent", index): each.contiguous() for index, each in tangents.items()})
         with torch.autocast(self.world.device.type, enabled=False):
-            return backward.graph.forward(step, saved)[0]
+            gradients = backward.graph.forward(step, saved)[0]
+        step.weights.flush()
+        return gradients
 
     def exchange_weights(self, changed: frozenset[int]) -> None:
         """Send the parameters that an optimizer step changed from their owners to the ranks that store them too."""
@@ -228,7 +230,8 @@ class Executable:
 def _weights_read(program: Program) -> frozenset[int]:
     """The parameters that backward reads."""
     origins = (facts(ops.view_base(each)).origin for each in saved_values(program))
-    gathered = (ops.literal(node) for node in program.calls(ops.weight) if facts(node).phase == "backward")
+    views = (*program.calls(ops.weight), *program.calls(ops.chunk_weight))
+    gathered = (ops.literal(node) for node in views if facts(node).phase == "backward")
     return frozenset((*gathered, *(each.index for each in origins if each and each.kind == "parameter")))
 
 

@@ -5,7 +5,7 @@ folded in when the bucket opens, so accumulation needs no second copy and is rig
 """
 
 import weakref
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import partial
 
 import torch
@@ -54,6 +54,7 @@ class Gradients:
     def __init__(self, weights: Weights) -> None:
         self.weights, self.world = weights, weights.world
         self._deferred: dict[Bucket, None] = {}
+        self._homes: dict[Bucket, Callable[[], torch.Tensor | None]] = {}
         self._accumulators: list[torch.autograd.graph.Node] = []
         for index, parameter in enumerate(weights.parameters):
             if self.world.size > 1 and (parameter.is_floating_point() or parameter.is_complex()):
@@ -81,7 +82,8 @@ class Gradients:
     def open(self, bucket: Bucket) -> OpenBucket:
         mesh = self.world.mesh
         earlier = {slot: found for slot in bucket.slots if (found := self.earlier(slot.parameter)) and found[0].numel()}
-        flat = _common_buffer(bucket, {slot: tensor for slot, (tensor, _) in earlier.items()})
+        store = self.weights.store_of(bucket)
+        flat = None if store else _common_buffer(bucket, {slot: tensor for slot, (tensor, _) in earlier.items()})
         reused = flat is not None
         if flat is None:
             flat = torch.empty(bucket.numel, dtype=bucket.dtype, device=self.world.device)
@@ -91,7 +93,9 @@ class Gradients:
             if tensor.numel() < slot.numel:
                 owned = bucket.owned(slot, self.world.index("shard"), mesh.shard)
                 target = target.zero_()[owned.start : owned.stop]
-            if not reused:
+            if store:
+                store.read_into(target.view(tensor.shape), tensor)
+            elif not reused:
                 target.view(tensor.shape).copy_(tensor)
             if not unreduced and (replicas := mesh.size(bucket.replica_axis)) > 1:
                 target.div_(replicas)
@@ -112,6 +116,7 @@ class Gradients:
     def keep(self, bucket: Bucket, share: torch.Tensor, present: Collection[int]) -> None:
         start = bucket.share(self.world.index("shard"), self.world.mesh.shard).start
         self._deferred.pop(bucket, None)
+        share = self._evicted(bucket, share, present)
         for slot in bucket.slots:
             if slot.parameter in present:
                 local = share[max(slot.start - start, 0) : max(slot.stop - start, 0)]
@@ -119,20 +124,36 @@ class Gradients:
 
     def defer(self, bucket: Bucket, opened: OpenBucket, present: Collection[int]) -> None:
         self._deferred[bucket] = None
-        opened.sealed()
+        opened.flat = self._evicted(bucket, opened.sealed(), present)
         for index in bucket.parameters:
             if index in present:
                 self.assign(index, opened.view(index), True)
 
+    def _evicted(self, bucket: Bucket, flat: torch.Tensor, present: Collection[int]) -> torch.Tensor:
+        """An offloaded bucket's gradients in their store: where the earlier ones lie, if there are any."""
+        store = self.weights.store_of(bucket)
+        if store is None or not any(index in present for index in bucket.parameters):
+            return flat
+        earlier = [found[0] for index in bucket.parameters if (found := self.earlier(index)) and found[0].numel()]
+        home = self._homes.get(bucket, lambda: None)()
+        if home is None or home.shape != flat.shape or not earlier or any(each._base is not home for each in earlier):
+            home = store.allocate(flat.numel(), flat.dtype)
+            self._homes[bucket] = weakref.ref(home)
+        store.write(home, flat)
+        return home
+
     def assign(self, index: int, local: torch.Tensor, unreduced: bool) -> None:
         parameter, ownership = self.weights.parameters[index], self.weights.ownership[index]
-        gradient = parameter.grad
+        gradient, store = parameter.grad, self.weights.store_of(self.weights.partition.places[index][0].bucket)
+        local = local.to(parameter.device)
+        # Ops on a wrapper release the pages that they map, so clipping does not bring all gradients into memory.
+        is_wrapped = bool(ownership.axes) or unreduced or (store is not None and store.is_mapped)
         if isinstance(gradient, ShardedTensor) and gradient.shard.family is self:
             gradient.shard.local, gradient.shard.unreduced = local, unreduced
             gradient.shard.touch()
-        elif ownership.axes or unreduced:
+        elif is_wrapped:
             parameter.grad = ShardedTensor(Shard(local, ownership, self, unreduced))
-        if not ownership.axes and not unreduced:
+        if not is_wrapped:
             parameter.grad = local
 
     def start_reduce(self, bucket: Bucket, opened: OpenBucket, pairwise: bool) -> transport.Transfer:
@@ -156,6 +177,7 @@ class Gradients:
                 if world.mesh.size(bucket.replica_axis) > 1:
                     transport.all_reduce(world, bucket.replica_axis, share).wait(world)
                 self.keep(bucket, share, present)
+        self.weights.flush()
         if present != own and not before_step:
             raise AutoparError("Only some ranks have certain gradients so far. Run the last backward outside no_sync.")
 
@@ -163,9 +185,9 @@ class Gradients:
         """Average a gradient that autograd found outside the compiled graphs, such as that of an L2 penalty."""
         world, ownership = self.world, self.weights.ownership[index]
         world.roll_call(f"adding to the gradient of {ownership.name} from outside the model", "dp")
-        mean = (gradient.detach().to_dense() / world.mesh.size("dp")).contiguous()
+        mean = (gradient.detach().to_dense() / world.mesh.size("dp")).to(world.device).contiguous()
         world.all_reduce(mean, "dp")
-        local, earlier = ownership.take(mean), self.weights.parameters[index].grad
+        local, earlier = ownership.take(mean).to(gradient.device), self.weights.parameters[index].grad
         self.assign(index, local.clone() if earlier is None else local + local_part(earlier, ownership), False)
 
 

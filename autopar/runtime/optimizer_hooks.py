@@ -20,11 +20,13 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from autopar.errors import AutoparError
 from autopar.runtime.executable import Session
-from autopar.runtime.optimizer_probe import check_optimizer, is_stock, moves_without_gradient
+from autopar.runtime.offload_optimizer import PagedStep
+from autopar.runtime.offload_store import Store
+from autopar.runtime.optimizer_probe import check_in_turns, check_optimizer, is_stock, moves_without_gradient
 from autopar.runtime.placement import Placement
 from autopar.runtime.sharded_tensor import ShardedTensor, local_part
 from autopar.runtime.weights import RETIRED
-from autopar.torch_private import set_innermost_step_hooks
+from autopar.torch_private import set_innermost_step_hooks, step_without_hooks
 
 _STAMP = "autopar_shard"
 """The key that says whose part a saved optimizer state is. In a parameter group, it survives `load_state_dict`."""
@@ -49,6 +51,8 @@ class _Tracked:
     moves_without_gradient: bool = False
     pieces: dict[int, torch.Tensor] = field(default_factory=dict)
     swaps: list[_Swap] = field(default_factory=list)
+    checked_in_turns: int = 0
+    paged: PagedStep | None = None
     frame: Any = None
     """That of the outermost `step` in progress. A subclass's step may call its parent's, which has hooks too."""
 
@@ -80,6 +84,9 @@ def _attach(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
 
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
     frame = sys._getframe(1)
+    paging = [each.frame for each in _TRACKED.values() if each.paged]
+    if paging and any(each in paging for each, _ in traceback.walk_stack(frame)):
+        return None  # An optimizer that wraps this one has paged its parameters in.
     if (tracked := _TRACKED.get(optimizer)) and tracked.frame is not None:
         if any(each is tracked.frame for each, _ in traceback.walk_stack(frame)):
             return None
@@ -106,6 +113,10 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any
         check_optimizer(optimizer, f"Use zero=0{also}.", f"Use partition='construction'{also}." if cut else "")
         tracked.moves_without_gradient = moves_without_gradient(optimizer, f"Use zero=0{also}.")
         tracked.checked = len(parameters)
+    offloaded = any(session.gradients.weights.partition.places[index][0].offload for session, index in owned)
+    if offloaded and tracked.checked_in_turns != len(parameters):
+        check_in_turns(optimizer)
+        tracked.checked_in_turns = len(parameters)
     if tracked.moves_without_gradient and not all(parameter.requires_grad for parameter in parameters):
         raise AutoparError(
             f"{type(optimizer).__name__} changes frozen parameters, which the ranks do not exchange. Leave them out "
@@ -113,13 +124,42 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any
         )
     if (closure := kwargs.get("closure", args[1] if args[1:] else None)) is not None:
         closure = closure if is_stock(optimizer) else _averaged(closure, sessions[0])
-        closure = _evaluated(closure) if sharded else closure
+        closure = _evaluated(closure) if sharded or offloaded else closure
         args, kwargs = (args[:1], kwargs | {"closure": closure})
     for session in sessions:
         session.gradients.settle(before_step=True)
     tracked.frame = frame
     _swap_in(optimizer, tracked)
-    return args, kwargs
+    if not offloaded:
+        return args, kwargs
+    loss = None if closure is None else closure()
+
+    def keywords() -> dict[str, Any]:
+        return kwargs if closure is None else kwargs | {"closure": _evaluated(lambda: loss)}
+
+    skips_idle = is_stock(optimizer) or (sharded and not tracked.moves_without_gradient)
+    paged = tracked.paged = PagedStep(optimizer, _chunks(tracked.swaps, skips_idle))
+    try:
+        sessions[0].gradients.world.together(
+            "in an optimizer step under offload",
+            lambda: paged.run_all_but_last(lambda: step_without_hooks(optimizer, frame, args, keywords())),
+        )
+    except BaseException:
+        _swap_back(optimizer, tracked)
+        raise
+    return args, keywords()
+
+
+def _chunks(swaps: list[_Swap], skips_idle: bool) -> list[tuple[Store, list[torch.Tensor]]]:
+    """The offloaded tensors that this rank may update, chunk by chunk."""
+    chunks: dict[tuple[int, int], tuple[Store, list[torch.Tensor]]] = {}
+    for swap in swaps:
+        weights = swap.session.gradients.weights
+        number = weights.partition.segment_numbers[swap.index]
+        store = weights.store_of(weights.partition.segments[number].bucket)
+        if store and swap.piece.numel() and (swap.piece.grad is not None or not skips_idle):
+            chunks.setdefault((weights.world.salt, number), (store, []))[1].append(swap.piece)
+    return [chunks[key] for key in sorted(chunks)]
 
 
 def _ownership_code(group: dict[str, Any]) -> int | None:
@@ -205,11 +245,16 @@ def _localise(state: dict[str, Any], ownership: Placement) -> None:
 
 
 def _swap_back(optimizer: Optimizer, tracked: _Tracked) -> list[_Swap]:
+    paged, tracked.paged = tracked.paged, None
+    if paged:
+        paged.finish()
     swaps, tracked.swaps, tracked.frame = tracked.swaps, [], None
     for swap in swaps:
         weights = swap.session.gradients.weights
         parameter = swap.tensors[swap.position] = weights.parameters[swap.index]
         if not weights.ownership[swap.index].axes:
+            if isinstance(swap.gradient, ShardedTensor):
+                swap.gradient.shard.touch()
             continue
         if swap.piece is not parameter:
             if swap.piece.data_ptr() != (owned := weights.owned(swap.index)).data_ptr():
@@ -227,7 +272,11 @@ def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     tracked = _TRACKED.get(optimizer)
     if tracked is None or tracked.frame is not sys._getframe(1):
         return
-    swaps = _swap_back(optimizer, tracked)
+    try:
+        if tracked.paged:
+            tracked.swaps[0].session.gradients.world.together("ending an optimizer step", tracked.paged.finish)
+    finally:
+        swaps = _swap_back(optimizer, tracked)
     moved = [swap for swap in swaps if swap.gradient is not None or tracked.moves_without_gradient]
     for session in {id(swap.session): swap.session for swap in swaps}.values():
         session.finish_step(frozenset(swap.index for swap in moved if swap.session is session))

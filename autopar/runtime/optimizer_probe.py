@@ -10,6 +10,7 @@ import torch
 from torch import optim
 
 from autopar.errors import AutoparError
+from autopar.runtime.optimizer_turns import Turns
 
 _ELEMENTWISE = ("Adadelta", "Adagrad", "Adam", "Adamax", "AdamW", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD")
 _STEPS = 4
@@ -51,6 +52,24 @@ def check_optimizer(optimizer: optim.Optimizer, whole: str, cut: str) -> None:
             raise AutoparError(f"{name} needs each tensor whole, but this strategy cuts them. {cut}")
 
 
+def check_in_turns(optimizer: optim.Optimizer) -> None:
+    """Refuse an optimizer whose step cannot be made one chunk at a time."""
+    if is_stock(optimizer):
+        return
+    name, way_out = type(optimizer).__name__, "Use offload=None, at least for its parameters."
+    try:
+        with torch.random.fork_rng(devices=[]):
+            exact = not isinstance(optimizer, optim.LBFGS) and _same(
+                *(_train(optimizer, lambda tensors: [tensors], in_turns=each) for each in (False, True))
+            )
+    except Exception as error:
+        raise AutoparError(
+            f"{name} could not be tried on tiny tensors ({error!r}), so it may not be exact under offload. {way_out}"
+        ) from error
+    if not exact:
+        raise AutoparError(f"{name} couples different tensors, but offload shows it one chunk at a time. {way_out}")
+
+
 def moves_without_gradient(optimizer: optim.Optimizer, way_out: str) -> bool:
     """Whether a step changes a parameter whose `grad` is None, as it is on the ranks that do not own it."""
     if is_stock(optimizer):
@@ -77,10 +96,11 @@ def _train(
     teams: Callable[[list[Any]], Sequence[list[Any]]],
     halved: bool = False,
     idle: bool = False,
+    in_turns: bool = False,
 ) -> list[torch.Tensor]:
     """How far a few steps move two tensors per group and rank, with one optimizer for each of `teams`.
 
-    With `idle`, the second of the two has no gradient.
+    With `idle`, the second of the two has no gradient. With `in_turns`, each tensor gets a call of its own.
     """
     generator = torch.Generator().manual_seed(0)
     device = template.param_groups[0]["params"][0].device
@@ -110,7 +130,14 @@ def _train(
         for own in pieces[1::2] if idle else ():
             own[0].grad = None
         for optimizer in optimizers:
-            optimizer.step()
+            if in_turns:
+                turns = Turns(optimizer)
+                for own in pieces:
+                    turns.begin(set(map(id, own)))
+                    optimizer.step()
+                turns.finish()
+            else:
+                optimizer.step()
     return [
         torch.cat([each.detach().flatten() for each in own]) - start.flatten()
         for own, start in zip(pieces, starts, strict=True)

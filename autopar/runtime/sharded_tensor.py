@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from autopar.errors import AutoparError
+from autopar.runtime.offload_store import release
 from autopar.runtime.placement import Placement
 from autopar.torch_private import no_torch_function, pytree, without_torch_function, wrapper_tensor
 
@@ -62,7 +63,9 @@ class Shard:
         return self.local
 
     def whole(self) -> torch.Tensor:
-        return self.placement.gather(self.settled())
+        whole = self.placement.gather(self.settled())
+        release(self.local)
+        return whole
 
     def norm(self, order: float) -> torch.Tensor:
         """Clipping asks for one gradient's norm after another, so the first request computes them all at once."""
@@ -82,6 +85,7 @@ def _norms(shards: list[Shard], order: float) -> torch.Tensor:
         if shard.local.numel():
             wide = torch.promote_types(shard.local.dtype, torch.float32)
             values[position] = torch.linalg.vector_norm(shard.local, order, dtype=wide)
+            release(shard.local)
     # A maximum over ranks may drop a NaN, so each value travels with a flag for that.
     values = torch.stack((values.nan_to_num(0.0, float("inf")), values.isnan().double())) if is_max else values**order
     for axis in sorted({axis for shard in shards for axis in shard.placement.axes}):
@@ -261,6 +265,9 @@ def _locally(func: Any, args: Any, kwargs: Any, placement: Placement, written: l
 
     args, kwargs = pytree.tree_map_only(torch.Tensor, part, (args, kwargs))
     out = func(*args, **kwargs)
+    for each in pytree.tree_leaves((args, kwargs)):
+        if type(each) is torch.Tensor:
+            release(each)
     if not written:
         return pytree.tree_map_only(torch.Tensor, lambda local: ShardedTensor(Shard(local, placement)), out)
     written[0].shard.touch()
@@ -313,9 +320,13 @@ def _unscale(gradients: list[Any], found_inf: torch.Tensor, inverse_scale: torch
     """GradScaler's overflow check. Each rank sees only its own part, so the verdict is shared."""
     shards = [each.shard for each in gradients if isinstance(each, ShardedTensor)]
     parts = [each.shard.settled() if isinstance(each, ShardedTensor) else each for each in gradients]
-    aten._amp_foreach_non_finite_check_and_unscale_(parts, found_inf, inverse_scale)
+    for some in [[each] for each in parts] if found_inf.is_cpu else [parts]:
+        aten._amp_foreach_non_finite_check_and_unscale_(some, found_inf, inverse_scale)
+        release(some[0].data)
     for shard in shards:
         shard.touch()
     for world in dict.fromkeys(shard.placement.world for shard in shards):
         world.roll_call("checking gradients for overflow")
-        world.all_reduce(found_inf, None, dist.ReduceOp.MAX)
+        verdict = found_inf.to(world.device)
+        world.all_reduce(verdict, None, dist.ReduceOp.MAX)
+        found_inf.copy_(verdict)

@@ -32,6 +32,8 @@ def _add_up(gradients: Gradients, index: int) -> None:
     """The first holder adds the terms and hands the sum back, so that all get the same bits."""
     world, (first, *others) = gradients.world, gradients.weights.ownership[index].holders
     own: Parcel = dict(zip(("term", "unreduced"), gradients.earlier(index) or (), strict=False))
+    if own:
+        own["term"] = own["term"].to(world.device)
     if world.index("pp") == first:
         terms = [each for each in (own, *Delivery(world, (), others).wait()) if each]
         total = terms[0] if terms else {}

@@ -12,12 +12,13 @@ from autopar.ir.split import Split
 from autopar.runtime import tensor_collectives, transport
 from autopar.runtime.draws import Draws
 from autopar.runtime.gradients import Gradients, OpenBucket
+from autopar.runtime.offload_step import Paging
 from autopar.runtime.split_result import SplitResult
 from autopar.runtime.transport import Transfer
 
 
 @dataclass
-class Step:
+class Step(Paging):
     """The state of one forward and its backward, or of one weight exchange."""
 
     gradients: Gradients
@@ -85,7 +86,7 @@ class Step:
         tensor.copy_(value)
 
     def stored_weights(self, index: int) -> torch.Tensor:
-        return self.weights.stored(self.schedule.weights[index])
+        return self.weights.stored(self.schedule.weights[index]).to(self.world.device)
 
     def start_gather(self, stored: torch.Tensor, index: int, pairwise: bool) -> Transfer:
         bucket, world, flat = self.schedule.weights[index], self.world, stored
@@ -131,6 +132,8 @@ class Step:
 
     def keep_gradients(self, share: OpenBucket | torch.Tensor, index: int) -> None:
         self.gradients.keep(self.schedule.gradients[index], _flat(share), self.present)
+
+    evict_gradients = keep_gradients
 
     def defer_gradients(self, opened: OpenBucket, index: int) -> None:
         self.gradients.defer(self.schedule.gradients[index], opened, self.present)

@@ -1,7 +1,7 @@
 """The model's parameters on this rank, in flat segments."""
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 import torch
@@ -9,6 +9,7 @@ from torch import nn
 
 from autopar.ir.program import Parameter, Program
 from autopar.ir.sharding import Bucket, Segment, Slot
+from autopar.runtime.offload_store import Store, release
 from autopar.runtime.placement import Placement
 from autopar.runtime.sharded_tensor import Shard, ShardedParameter, ShardedTensor
 from autopar.runtime.world import World
@@ -18,10 +19,17 @@ RETIRED: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDicti
 
 
 class Weights:
-    def __init__(self, model: nn.Module, described: tuple[Parameter, ...], program: Program, world: World) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        described: tuple[Parameter, ...],
+        program: Program,
+        world: World,
+        stores: Mapping[str, Store],
+    ) -> None:
         """Take over the model's parameters one at a time, with rank 0's values, and put them where `program` says."""
         assert program.partition
-        partition = program.partition
+        partition, self.stores = program.partition, stores
         self.partition, self.world, self.described, self.splits = partition, world, described, program.splits
         self._holders = [program.holders(index) for index in range(len(described))]
         self.parameters: list[nn.Parameter] = list(model.parameters())
@@ -37,20 +45,38 @@ class Weights:
             for name, parameter in module._parameters.items():
                 homes.setdefault(id(parameter), []).append((module, name))
         for segment in partition.segments:
-            if segment.stage:
-                self._flats[id(segment)] = torch.zeros(
-                    len(self._span(segment)), dtype=segment.bucket.dtype, device=world.device
-                )
+            if segment.stage or segment.offload:
+                self._flats[id(segment)] = self._zeros(segment, len(self._span(segment)), segment.bucket.dtype)
             if segment.working_dtype:
                 is_whole = segment.stage < 3 and self._is_here(segment)
                 numel = segment.bucket.numel if is_whole else len(self._span(segment))
-                self._working[id(segment)] = torch.zeros(numel, dtype=segment.working_dtype, device=world.device)
+                self._working[id(segment)] = self._zeros(segment, numel, segment.working_dtype)
             for slot in segment.bucket.slots:
                 original = self.parameters[slot.parameter]
                 self.parameters[slot.parameter] = placed = self._place(original, segment, slot)
                 for module, name in homes[id(original)]:
                     module._parameters[name] = placed
+            self.release(segment)
         self._indices = {id(parameter): index for index, parameter in enumerate(self.parameters)}
+
+    def _zeros(self, segment: Segment, numel: int, dtype: torch.dtype) -> torch.Tensor:
+        if segment.offload:
+            return self.stores[segment.offload].allocate(numel, dtype)  # A new store holds zeros.
+        return torch.zeros(numel, dtype=dtype, device=self.world.device)
+
+    def store_of(self, bucket: Bucket) -> Store | None:
+        return self.stores.get(self.partition.offload(bucket) or "")
+
+    def release(self, segment: Segment) -> None:
+        """After an offloaded segment was read or edited in its store."""
+        for flats in (self._flats, self._working) if segment.offload else ():
+            if id(segment) in flats:
+                release(flats[id(segment)])
+
+    def flush(self) -> None:
+        """Let the host read what was evicted."""
+        for store in self.stores.values():
+            store.flush()
 
     def index_of(self, parameter: torch.Tensor) -> int:
         return self._indices[id(parameter)]
@@ -97,7 +123,7 @@ class Weights:
         self.world.broadcast(whole)
         original.grad = None
         local = placement.take(whole) if placement.axes else whole
-        if segment.stage:
+        if segment.stage or segment.offload:
             local = self._home(slot.parameter).view(local.shape).copy_(local)
         if not placement.axes:
             original.data = local
@@ -138,6 +164,7 @@ class Weights:
         start = max(slot.start, span.start) - (span.start if segment.stage == 3 else 0)
         # Through `.data`, so that a second forward does not look like an edit to the first one's backward.
         self._working[id(segment)].data[start : start + master.numel()].view(master.shape).copy_(master.detach())
+        self.release(segment)
         if isinstance(parameter, ShardedTensor):
             self._cast_from[index] = parameter.shard.version
 

@@ -87,7 +87,7 @@ def _forward_and_backward(runners: Sequence[Any], count: int, tensors: list[torc
 
 def has_buckets(program: Program, world: World) -> bool:
     """A pass may settle the schedule before another one writes it into the graph. A frozen stage has none to write."""
-    own = any(node.target in (*ops.BUCKET_STARTS, ops.open_bucket, ops.keep_gradients) for node in program.nodes)
+    own = any(node.target in (*ops.BUCKET_STARTS, ops.open_bucket, *ops.KEEPS) for node in program.nodes)
     return bool(world.roll_call("comparing a pass", "pp", numbers=(own, 0, 0))[0])
 
 

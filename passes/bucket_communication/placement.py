@@ -111,6 +111,9 @@ class Timing:
             if mesh.size(schedule.gradients[bucket].replica_axis) > 1:
                 actions.append(Action(position, "sum_replicas", bucket))
                 last.extend((Action(span.stop, "summed", bucket), Action(span.stop, "keep", bucket)))
+                # Offloaded gradients leave the device as soon as the next bucket is on its way.
+                while len(last) > 2 and self.partition.offload(schedule.gradients[bucket]):
+                    actions.append(replace(last.pop(0), position=position))
             else:
                 actions.append(Action(position, "keep", bucket))
 
@@ -132,6 +135,7 @@ class Timing:
             in_flight.append(index)
             # A rank frees a bucket at its wait, so from stage 2 on only about two may be on their way.
             allowed = 2 * schedule.bucket_bytes if self.partition.stage(bucket) >= 2 else math.inf
+            allowed = 0 if self.partition.offload(bucket) else allowed
             while len(in_flight) > 1 and sum(schedule.gradients[each].nbytes for each in in_flight) > allowed:
                 finish(in_flight.pop(0), position)
         for index in in_flight:

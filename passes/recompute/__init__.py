@@ -22,6 +22,7 @@ from autopar.ir.listing import format_bytes, format_seconds
 from autopar.ir.program import Program
 from autopar.passes.bucket_communication import bucketed, choose_schedule
 from autopar.passes.context import Context
+from autopar.passes.offload import leanest_paging
 from autopar.passes.recompute.budget import meet_budget
 from autopar.passes.recompute.frontier import Option, Problem
 from autopar.passes.recompute.rewrite import recomputing
@@ -54,13 +55,16 @@ def recompute(program: Program, context: Context) -> Program:
     schedule = context.settled.schedule or choose_schedule(program, recomputing(program, leanest), context.for_later())
     program = replace(program, schedule=schedule)
 
+    def finished(chosen: frozenset[str]) -> Program:
+        return leanest_paging(bucketed(recomputing(program, chosen), schedule), strategy)
+
     @cache
     def peak(chosen: frozenset[str]) -> int:
-        return costs.profile(bucketed(recomputing(program, chosen), schedule)).peak_bytes
+        return costs.profile(finished(chosen)).peak_bytes
 
     chosen = least if context.settled.recomputed is None else context.settled.recomputed
     if context.settled.recomputed is None and problems and peak(least) > budget:
-        baseline = costs.profile(bucketed(recomputing(program, least), schedule))
+        baseline = costs.profile(finished(least))
 
         def within(limit: int) -> frozenset[str] | None:
             options = meet_budget(problems, baseline, limit, lambda options: peak(names(options)))
