@@ -68,7 +68,7 @@ class Store:
 
     def put(self, value: torch.Tensor) -> torch.Tensor:
         """A new home that holds `value`, with its dimensions in the same order in memory."""
-        order = sorted(range(value.ndim), key=lambda dim: -value.stride(dim))
+        order = sorted(range(value.ndim), key=value.stride().__getitem__, reverse=True)
         dense = value.detach().permute(order)
         home = self.allocate(value.numel(), value.dtype).view(dense.shape)
         self.write(home, dense)

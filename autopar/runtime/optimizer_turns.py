@@ -22,8 +22,8 @@ class Turns:
         optimizer = self._optimizer
         shared = (value for key, value in optimizer.state.items() if not isinstance(key, torch.Tensor))
         holders = (vars(optimizer), optimizer.state, *optimizer.param_groups, *shared) if self._has_counters else ()
-        for holder in holders:
-            for key, value in list(holder.items()) if isinstance(holder, dict) else ():
+        for holder in [each for each in holders if isinstance(each, dict)]:
+            for key, value in list(holder.items()):
                 if isinstance(value, int | float) or (type(value) is torch.Tensor and value.numel() == 1):
                     yield holder, key, value
 
