@@ -1,7 +1,6 @@
 """Predict the step time, memory and outcome of published training runs: predict_runs.py IN.csv OUT.csv
 
-The planner's estimator prices each row, with an execution profile that follows from the input columns. There is no
-pipeline pass, so a row with pp > 1 gets a plain estimate: one stage's layers, plus the bubble and the sends.
+The planner's estimator prices each row, with an execution profile that follows from the input columns.
 """
 
 import argparse
@@ -15,14 +14,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from published_model import Shape, attention_cores, estimator_of, every_second_product, whole_blocks
+from published_model import Shape, attention_cores, equal_layers, estimator_of, every_second_product, whole_blocks
 
 from autopar.cost_models.hardware import FITTED, GIB, Cluster
 from autopar.errors import AutoparError, StrategyError
-from autopar.ir.facts import facts
 from autopar.planner.estimator import Estimate
 from autopar.planner.execution_profile import ExecutionProfile
-from autopar.planner.shallow import KEPT, Stack
 from autopar.strategy import Strategy
 
 PREDICTED = ("predicted_step_seconds", "predicted_memory_gib", "predicted_outcome")
@@ -84,18 +81,8 @@ class Run:
     def rounds(self) -> int:
         return max(1, round(self.global_batch / (self.dp * self.micro_batch)))
 
-    @property
-    def stage_layers(self) -> int:
-        return -(-self.layers // self.pp)
-
-    @property
-    def depth(self) -> int:
-        """Of the model that the estimator prices."""
-        return max(self.stage_layers, KEPT)
-
 
 def cluster_of(run: Run) -> Cluster:
-    """One pipeline stage's devices."""
     match = re.fullmatch(r"(v100|a100|h100|h200|b200)(?:-sxm\d?)?(?:-(\d+)gb)?(?:-sxm\d?)?(-hbm2e)?", run.gpu)
     if not match:
         raise StrategyError(f"Unknown GPU {run.gpu!r}. Use v100, a100, h100, h200 or b200, as in a100 or a100-40gb.")
@@ -112,7 +99,7 @@ def cluster_of(run: Run) -> Cluster:
         device = replace(device, attention_efficiency=device.attention_efficiency * EARLY_ATTENTION)
     if run.inter_node_gbps:
         network = replace(network, bytes_per_second=FITTED["network_efficiency"] * run.inter_node_gbps * 1e9 / 8)
-    devices = run.dp * run.tp
+    devices = run.dp * run.tp * run.pp
     return replace(cluster, device=device, devices=devices, devices_per_node=run.gpus_per_node, between_nodes=network)
 
 
@@ -142,17 +129,22 @@ def profile_of(run: Run) -> ExecutionProfile:
         optimizer_bytes=optimizer_bytes,
         flat_gradients=not run.is_fsdp,
         recomputed={"none": None, "selective": selective, "full": whole_blocks}[run.recompute],
+        cutter=equal_layers,
+        scatters_messages=not run.sequence_parallel,
+        blocking_messages=True,
     )
 
 
 def estimate_of(run: Run) -> Estimate:
-    """Of one stage's layers between the embedding and the head."""
     matrices = 2 + 2 * run.kv_heads / run.heads + (3 if run.arch == "llama" else 2) * run.ffn_hidden / run.hidden
     block_mb = 2 * matrices * run.hidden**2 / run.tp / 2**20
     strategy = Strategy(
         dp=run.dp,
         shard_size=run.dp,
         tp=run.tp,
+        pp=run.pp,
+        schedule="interleaved" if run.virtual_stages > 1 else "1f1b",
+        virtual_stages=run.virtual_stages,
         zero=run.zero_stage,
         partition="even",
         bucket_mb=1.01 * block_mb if run.is_fsdp else 1024,
@@ -160,52 +152,9 @@ def estimate_of(run: Run) -> Estimate:
         recompute="none",
         micro_batches=run.rounds,
     )
-    estimator = estimator_of(shape_of(run), run.depth, run.seq_len, cluster_of(run), profile_of(run))
+    # A shortened trace has a first and a last block.
+    estimator = estimator_of(shape_of(run), max(run.layers, 2), run.seq_len, cluster_of(run), profile_of(run))
     return estimator.estimate(strategy, run.rounds * run.micro_batch)
-
-
-def in_middle_block(found: Estimate) -> np.ndarray:
-    stack = Stack("blocks", KEPT)
-    return np.array([stack.index_of(facts(node).module) == 1 for node in found.detail.unrolling.nodes])
-
-
-def extra_layers(run: Run) -> float:
-    """Runs of one layer on one micro-batch that a step lasts beyond the estimate: mainly the pipeline's bubble."""
-    return (run.pp - 1) * run.stage_layers / run.virtual_stages + (run.stage_layers - run.depth) * run.rounds
-
-
-def step_seconds(run: Run, found: Estimate) -> float:
-    if run.pp == 1 and run.layers >= KEPT:
-        return found.step_seconds
-    detail, cluster = found.detail, found.cluster
-    in_block = in_middle_block(found)[detail.unrolling.origins]
-    layer = np.diff(detail.timing.elapsed)[in_block].sum() / (run.depth - 2)
-    is_local = run.dp * run.tp * run.pp <= run.gpus_per_node
-    link = cluster.within_node if is_local else cluster.between_nodes
-    rate = link.bytes_per_second / (1 if is_local else run.gpus_per_node)
-    send = link.latency_seconds + 2 * run.micro_batch * run.seq_len * run.hidden / run.tp / rate
-    sends = 2 * (run.rounds * run.virtual_stages + run.pp - 1) * (run.pp > 1)
-    return float(found.step_seconds + extra_layers(run) * layer + sends * send)
-
-
-def peak_bytes(run: Run, found: Estimate) -> float:
-    if run.pp == 1 and run.layers >= KEPT:
-        return found.peak_bytes
-    detail = found.detail
-    kept = detail.costs.sizes(detail.unrolling.kept_per_block())
-    parameters = detail.unrolling.parameters
-    # A stage has the embedding or the head, and may have fewer layers than were priced.
-    absent = sum(each.numel for each in parameters if each.name.startswith("head.") and run.pp > 1)
-    absent += (run.depth - run.stage_layers) * sum(each.numel for each in parameters if "blocks.0." in each.name)
-    activations = detail.memory_bytes["activations"]
-    state = (found.peak_bytes - found.memory_bytes["activations"]) * (1 - absent / sum(e.numel for e in parameters))
-    # Under one-forward-one-backward the first stage holds `pp` micro-batches, and more when stages interleave.
-    interleaved = (run.pp - 1) / run.virtual_stages if run.virtual_stages > 1 else 0
-    in_flight = min(run.pp + interleaved, run.rounds)
-    in_block = activations[:-1][in_middle_block(found)[detail.unrolling.origins]].max()
-    first = in_block + kept * (run.stage_layers * in_flight - run.depth + 1)
-    last = activations.max() + kept * (run.stage_layers - run.depth)
-    return float(state + max(first, last))
 
 
 def read_rows(path: Path) -> list[dict[str, str]]:
@@ -230,9 +179,9 @@ def estimates(rows: list[dict[str, str]]) -> Iterator[tuple[Run, Estimate]]:
 
 
 def prediction(run: Run, found: Estimate) -> dict[str, str]:
-    peak = peak_bytes(run, found)
+    peak = found.peak_bytes
     outcome = "ok" if peak <= found.cluster.usable_bytes else "oom"
-    return dict(zip(PREDICTED, (f"{step_seconds(run, found):.6g}", f"{peak / GIB:.2f}", outcome), strict=True))
+    return dict(zip(PREDICTED, (f"{found.step_seconds:.6g}", f"{peak / GIB:.2f}", outcome), strict=True))
 
 
 def main() -> None:

@@ -1,8 +1,10 @@
 """A 16-bit transformer with the kernels of the software that published runs used. It is only ever traced."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import accumulate
 
 import torch
 import torch.nn.functional as F
@@ -119,7 +121,7 @@ class Transformer(nn.Module):
 
 
 class Resized(Workload):
-    """Another workload's trace, at any sequence length and any depth from `KEPT` on."""
+    """Another workload's trace, at any sequence length and any depth from two on."""
 
     def __init__(self, source: Workload, layers: int, length: int) -> None:
         self.model, self.samples, self.tokens_per_sample = source.model, source.samples, length
@@ -170,6 +172,14 @@ def _insides(program: Program, depth: int) -> list[list[fx.Node]]:
         results = {ops.view_base(node) for node in read}
         insides.append([node for node in nodes if ops.view_base(node) not in results])
     return insides
+
+
+def equal_layers(is_block: Sequence[bool], stages: int) -> list[int]:
+    """Megatron's cut. Where the layers do not divide, the embedding and the head each take a layer's slot."""
+    layers = sum(is_block)
+    if layers % stages or not layers:
+        return [index * stages // len(is_block) for index in range(len(is_block))]
+    return [max(0, passed - 1) * stages // layers for passed in accumulate(is_block)]
 
 
 def whole_blocks(program: Program) -> set[str]:

@@ -19,6 +19,7 @@ from autopar.ir import ops
 from autopar.ir.collectives import Collective, collective, gather_of, reduction_of, replica_sum_of
 from autopar.ir.mesh import Mesh
 from autopar.planner.estimator import Estimate
+from autopar.strategy import timetable
 
 Row = dict[str, str]
 PRIOR = {
@@ -38,6 +39,7 @@ PRIOR = {
 """Where a fit starts, and what a constant stays at when no run depends on it."""
 _PRESENT = FITTED | {"early_attention": EARLY_ATTENTION}
 _PRIOR_WEIGHT = 0.3
+_SMALLEST_SWEEP = 8
 _OUTLIER = 0.05
 """Errors beyond this count for less and less."""
 _MOST = {"nvlink_efficiency": 0.8, "network_efficiency": 0.95, "hop_seconds": 15e-6}
@@ -52,6 +54,7 @@ class Features:
     mesh: Mesh
     kernels: dict[compute.Work, float]
     collectives: dict[Collective, float]
+    other_seconds: float = 0.0
 
     def seconds(self, constants: dict[str, float]) -> float:
         cluster, sizes = with_constants(_nominal(cluster_of(self.run)), constants), Sizes({})
@@ -61,7 +64,7 @@ class Features:
         sending = (
             count * float(communication.seconds(each, self.mesh, cluster)) for each, count in self.collectives.items()
         )
-        return computing + sum(sending)
+        return computing + sum(sending) + self.other_seconds
 
 
 def _nominal(cluster: Cluster) -> Cluster:
@@ -72,31 +75,42 @@ def _nominal(cluster: Cluster) -> Cluster:
     return replace(cluster, within_node=within, between_nodes=between)
 
 
+def _runs_per_node(run: Run, found: Estimate) -> np.ndarray:
+    """How often each node runs on the step's longest path: the busiest rank's work, and the others' in the bubble."""
+    local, table = found.detail.local, timetable(found.strategy)
+    stages, origins = local.stages(table.stages), local.unrolling.origins
+    loads = [sum(each.seconds(local.elapsed)) for each in stages]
+    busiest = max(range(run.pp), key=lambda rank: sum(loads[rank :: run.pp]))
+    times = np.full(len(origins), (run.pp - 1) / table.stages)
+    for stage in stages[busiest :: run.pp]:
+        times[stage.positions] += run.rounds
+    return np.bincount(origins, times, minlength=len(local.unrolling.nodes))
+
+
 def features_of(run: Run, found: Estimate) -> Features:
-    unrolling, costs, schedule = found.detail.unrolling, found.detail.costs, found.detail.schedule
-    mesh = found.detail.timing.program.mesh
+    detail = found.detail
+    unrolling, costs, schedule, mesh = detail.unrolling, detail.costs, detail.schedule, detail.timing.program.mesh
     kernels: dict[compute.Work, float] = defaultdict(float)
     collectives: dict[Collective, float] = defaultdict(float)
-    for node, count in zip(unrolling.nodes, unrolling.counts().tolist(), strict=True):
+    for node, count in zip(unrolling.nodes, _runs_per_node(run, found).tolist(), strict=True):
         if node.target in ops.STARTS:
             call = collective(unrolling.program, node, 0)
-            collectives[replace(call, nbytes=costs.sizes(call.nbytes))] += count * run.rounds
+            collectives[replace(call, nbytes=costs.sizes(call.nbytes))] += count
         elif costs.node_seconds(node):
             work = compute.work(node)
-            sized = replace(work, flops=costs.sizes(work.flops), moved_bytes=costs.sizes(work.moved_bytes))
-            kernels[sized] += count * run.rounds
+            kernels[replace(work, flops=costs.sizes(work.flops), moved_bytes=costs.sizes(work.moved_bytes))] += count
+    kernels[compute.Work(0, 3 * detail.state.gradient_bytes + 2 * detail.state.optimizer_bytes)] += 1
     local = Features(run, mesh, kernels, collectives).seconds(_PRESENT)
-    updating = found.compute_seconds - Features(run, mesh, kernels, {}).seconds(_PRESENT)
-    device = found.cluster.device
-    kernels[compute.Work(0, int(updating * device.memory_bytes_per_second * device.streaming_efficiency))] += 1
-    buckets = Counter(map(gather_of, schedule.weights))
-    buckets.update(
+    calls = Counter(map(gather_of, schedule.weights))
+    calls.update(
         reduction_of(each) if each.is_sharded else replica_sum_of(each, mesh, 0) for each in schedule.gradients
     )
-    if sending := Features(run, mesh, {}, dict(buckets)).seconds(_PRESENT):
-        exposed = (found.step_seconds - local - updating) / sending
-        collectives.update({call: count * exposed for call, count in buckets.items()})
-    return Features(run, mesh, dict(kernels), dict(collectives))
+    sending = Features(run, mesh, {}, dict(calls)).seconds(_PRESENT)
+    # What is left of a pipeline's step is mostly messages, which the fit takes as they are.
+    exposed = max(0.0, found.step_seconds - local) / sending if sending else 0.0
+    exposed = min(exposed, run.virtual_stages) if run.pp > 1 else exposed
+    collectives.update({call: count * exposed for call, count in calls.items() if exposed})
+    return Features(run, mesh, dict(kernels), dict(collectives), found.step_seconds - local - exposed * sending)
 
 
 def _powers() -> np.ndarray:
@@ -141,24 +155,37 @@ def fit(offset: np.ndarray, slopes: np.ndarray, measured: np.ndarray, sources: n
 
 def _summary(errors: np.ndarray) -> str:
     if not len(errors):
-        return "0 | | |"
-    return f"{len(errors)} | {np.median(abs(errors)):.1%} | {np.median(errors):+.1%} | {abs(errors).max():.1%}"
+        return "0 | | | |"
+    sizes = abs(errors)
+    return f"{len(errors)} | {np.median(sizes):.1%} | {sizes.mean():.1%} | {np.median(errors):+.1%} | {sizes.max():.1%}"
 
 
 def _errors(rows: list[Row], predicted: str, measured: str) -> np.ndarray:
     return np.array([float(row[predicted]) / float(row[measured]) - 1 for row in rows if row[measured]])
 
 
+def _sweeps(rows: list[Row]) -> None:
+    sweeps: dict[tuple[str, ...], list[Row]] = defaultdict(list)
+    for row in (row for row in rows if row["step_seconds"]):
+        sweeps[tuple(row[each] for each in ("source", "model", "seq_len", "gpu", "gpus", "global_batch"))].append(row)
+    print("\n| Sweep | runs | our first is slower than the best by |")
+    for key, own in ((key, own) for key, own in sweeps.items() if len(own) >= _SMALLEST_SWEEP):
+        first = min(own, key=lambda row: float(row["predicted_step_seconds"]))
+        regret = float(first["step_seconds"]) / min(float(row["step_seconds"]) for row in own) - 1
+        print(f"| {' '.join(key)} | {len(own)} | {regret:.1%} |")
+
+
 def score(rows: list[Row]) -> None:
-    sources = sorted({row["source"] for row in rows})
-    print("| Step time | pp=1: runs | median | bias | worst | pp>1: runs | median | bias | worst |")
-    for source in ("all", *sources):
-        own = [row for row in rows if source in ("all", row["source"])]
-        halves = ([row for row in own if (row["pp"] == "1") == is_flat] for is_flat in (True, False))
-        cells = (_summary(_errors(each, "predicted_step_seconds", "step_seconds")) for each in halves)
-        print(f"| {source} | {' | '.join(cells)} |")
-    print("\n| Memory | runs | median | bias | worst |")
-    groups: dict[str, list[Row]] = {}
+    print("| Step time | runs | median | mean | bias | worst |")
+    groups: dict[str, list[Row]] = {"all": rows}
+    for row in rows:
+        groups.setdefault(row["source"], []).append(row)
+    groups |= {"pp=1": [row for row in rows if row["pp"] == "1"], "pp>1": [row for row in rows if row["pp"] != "1"]}
+    for label, own in groups.items():
+        print(f"| {label} | {_summary(_errors(own, 'predicted_step_seconds', 'step_seconds'))} |")
+    _sweeps(rows)
+    print("\n| Memory | runs | median | mean | bias | worst |")
+    groups = {}
     for row in (row for row in rows if row["peak_memory_gib"]):
         label = f"{row['source']}, {row['memory_kind'] or 'whole device'}, pp{'=' if row['pp'] == '1' else '>'}1"
         groups.setdefault(label, []).append(row)
@@ -170,7 +197,7 @@ def score(rows: list[Row]) -> None:
 
 
 def refit(rows: list[Row], cache: Path | None) -> None:
-    rows = [row for row in rows if row["pp"] == "1" and row["step_seconds"]]
+    rows = [row for row in rows if row["step_seconds"]]
     features: list[Features] = pickle.loads(cache.read_bytes()) if cache and cache.exists() else []
     if [each.run for each in features] != list(map(Run.parse, rows)):
         features = [features_of(*each) for each in estimates(rows)]
@@ -181,7 +208,7 @@ def refit(rows: list[Row], cache: Path | None) -> None:
     sources = np.array([row["source"] for row in rows])
     point = fit(offset, slopes, measured, sources)
     print("\nFITTED = {", *(f'    "{k}": {v:.3g},' for k, v in constants_at(point).items()), "}", sep="\n")
-    print("\n| Source | fitted: runs | median | bias | worst | left out: runs | median | bias | worst |")
+    print("\n| Source | fitted: runs | median | mean | bias | worst | left out: runs | median | mean | bias | worst |")
     fitted, unseen = (offset + slopes @ point) / measured - 1, np.zeros(len(rows))
     for source in np.unique(sources):
         own = sources == source
