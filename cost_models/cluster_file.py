@@ -26,6 +26,10 @@ def _memory(entry: Entry) -> int:
     return round(count) if 2**20 <= count <= 2**46 else entry.refuse("a size from 1 MiB to 64 TiB, such as '80 GiB'")
 
 
+def _host_memory(entry: Entry) -> int:
+    return 0 if entry.quantity()[0] == 0 else _memory(entry)
+
+
 def _bandwidth(entry: Entry) -> float:
     number, unit = entry.quantity()
     rate = math.nan if unit else number
@@ -88,6 +92,7 @@ _DEVICE_KEYS = {
     "op_overhead": _Key("op_seconds", _seconds, _write_seconds),
     "threads": _Key("threads", Entry.whole, int),
     "host_bandwidth": _Key("host_bytes_per_second", _bandwidth, _write_bandwidth, 0.77),
+    "host_memory": _Key("host_memory_bytes", _host_memory, lambda count: f"{count / 2**30:.6g} GiB"),
     "disk_bandwidth": _Key("disk_bytes_per_second", _bandwidth, _write_bandwidth),
 }
 _LINK_KEYS = {

@@ -44,6 +44,8 @@ class Device:
     """Between the device and pinned host memory, one way. The default is what PCIe 4 reaches."""
     disk_bytes_per_second: float = 2e9
     """Of the node's disk, which its devices share. The default is one NVMe drive's."""
+    host_memory_bytes: int = 0
+    """What one device may use of its node's memory for offload. Where it is 0, the planner offloads only if told to."""
 
     def flops(self, dtype: torch.dtype) -> float:
         return {8: self.flops_64, 4: self.flops_32}.get(dtype.itemsize, self.flops_16)
@@ -144,6 +146,8 @@ def _node(name: str, gib: int, memory: float, tflops: tuple[float, float, float]
     flops_16, flops_32, flops_64 = (each * 1e12 for each in tflops)
     host = 0.77e9 * {"v": 16, "a": 32}.get(name[0], 64)
     device = Device(name, gib * GIB, 0.85 * memory * 1e9, flops_16, flops_32, flops_64, host_bytes_per_second=host)
+    # Half of a node's memory, taken to be 512 GiB with V100s and 1 TiB with the others.
+    device = replace(device, host_memory_bytes=(32 if name[0] == "v" else 64) * GIB)
     return with_constants(Cluster(device, 8, 8, Link(15e-6, 0, nvlink * 1e9), Link(30e-6, 0, gbps * 1e9 / 8)), FITTED)
 
 
@@ -184,7 +188,8 @@ def this_host(device: torch.device, ranks: int, local_ranks: int) -> Cluster:
         name = torch.cuda.get_device_name(device).lower()
         preset = _PRESETS[next((full for short, full in _SHORT_NAMES.items() if short in name), "a100-80gb")]
         free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
-        gpu = replace(preset.device, name=name, memory_bytes=free)
+        host = psutil.virtual_memory().available // local_ranks
+        gpu = replace(preset.device, name=name, memory_bytes=free, host_memory_bytes=host)
         return replace(preset, device=gpu, devices=ranks, devices_per_node=local_ranks)
     threads = min(torch.get_num_threads(), (os.cpu_count() or 1) / local_ranks)
     memory = psutil.virtual_memory().available // local_ranks

@@ -23,6 +23,7 @@ Model = Annotated[
 _FLAGS: dict[str, tuple[Any, str]] = {
     "dp": (int, "Data-parallel degree."),
     "tp": (int, "Tensor-parallel degree."),
+    "pp": (int, "Pipeline degree."),
     "zero": (int, "ZeRO stage, 0 to 3."),
     "shard_size": (int, "Shard inside groups of this many ranks."),
     "partition": (str, "construction, use, greedy or even."),
@@ -30,6 +31,10 @@ _FLAGS: dict[str, tuple[Any, str]] = {
     "sequence_parallel": (bool, "Run norms and residuals on slices of the sequence."),
     "recompute": (str, "none, selective or full."),
     "micro_batches": (int, "Pieces per replica's batch."),
+    "schedule": (str, "Of a pipeline: 1f1b, gpipe or interleaved."),
+    "virtual_stages": (int, "Stages per rank under the interleaved schedule."),
+    "offload": (str, "cpu, disk or none."),
+    "offload_dir": (str, "The folder for --offload disk."),
     "memory_budget": (str, "Per rank, such as 40GiB."),
     "optimizer": (str, "Such as adamw, adamw-fused, sgd or adafactor."),
     "precision": (str, "bf16, fp16, or fp32 for the model's own."),
@@ -48,6 +53,8 @@ def with_strategy_flags(command: Callable[..., None]) -> Callable[..., None]:
                 fields["overrides"] = _from_json(fields["overrides"])
             if str(fields.get("precision")).lower() == "fp32":
                 fields["precision"] = None
+            if str(fields.get("offload")).lower() == "none":
+                fields["offload"] = None
             command(fields=fields, **given)
 
     own = [each for each in inspect.signature(command).parameters.values() if each.name != "fields"]

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 from autopar.ir.listing import format_seconds
 from autopar.planner.estimator import Estimate
+from autopar.report.candidates import pipeline_label
+from autopar.strategy import offload_tiers
 
 _KINDS = {
     "weights": "weights",
@@ -21,6 +23,7 @@ def plan_table(estimates: Sequence[Estimate]) -> str:
             "#",
             "dp",
             "tp",
+            "pp",
             "zero",
             "partition",
             "recompute",
@@ -40,6 +43,7 @@ def plan_table(estimates: Sequence[Estimate]) -> str:
                 str(number),
                 str(strategy.dp),
                 f"{strategy.tp}{'+sp' if strategy.sequence_parallel else ''}",
+                pipeline_label(strategy),
                 f"{strategy.zero}{group}{'*' if strategy.overrides else ''}",
                 strategy.partition,
                 strategy.recompute,
@@ -50,9 +54,15 @@ def plan_table(estimates: Sequence[Estimate]) -> str:
                 *(f"{nbytes / 2**30:.2f}" for nbytes in (each.peak_bytes, *map(each.memory_bytes.__getitem__, _KINDS))),
             ]
         )
+    if any(each.stored_bytes for each in estimates):
+        rows[0].append("offloaded")
+        for row, each in zip(rows[1:], estimates, strict=True):
+            tiers = "+".join(sorted(offload_tiers(each.strategy)))
+            row.append(f"{each.stored_bytes / 2**30:.2f} {tiers}" if each.stored_bytes else "-")
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)) for row in rows]
     legend = (
+        "pp 4x2: interleaved, with 2 stages a rank; pp 4: 1f1b;\n"
         "zero 3/8: sharded in groups of 8; *: per-block overrides; micro: micro-batches x sequences in each;\n"
         "util: share of the sustained matrix rate; GiB: the heaviest rank's peak, then by kind"
     )

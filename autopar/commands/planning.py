@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -162,7 +163,9 @@ def _one(
     hardware = Cluster.load(cluster)
     strategy = Strategy(**(strategy_fields(read_strategy(plan_file)) if plan_file else _defaults(hardware)) | fields)
     estimator = _estimator(model, seq_len, hardware, strategy, global_batch)
-    least = max(1, hardware.devices // strategy.tp) * max(strategy.micro_batches, estimator.workload.samples)
+    least = max(1, hardware.devices // (strategy.tp * strategy.pp)) * max(
+        strategy.micro_batches, estimator.workload.samples
+    )
     return estimator, best_estimate(estimator, strategy, global_batch or least)
 
 
@@ -172,8 +175,13 @@ def _write(
     if output:
         as_plan(estimates[0]).save(output)
     if html:
-        _, outcomes = passes_for_rank(estimator.workload, estimates[0], 0, whole=False)
+        first = estimates[0]
         note = "The passes are shown on the model with each long list of blocks shortened to three."
+        if first.strategy.pp > 1:
+            # Three blocks may not fill the plan's stages.
+            two = replace(first.strategy, pp=2, schedule="1f1b", virtual_stages=None)
+            first, note = replace(first, strategy=two), f"{note} It is cut into two stages, and this is the first."
+        _, outcomes = passes_for_rank(estimator.workload, first, 0, whole=False)
         write_plan_report(html, type(estimator.workload.model).__name__, estimates, outcomes, note)
 
 
@@ -199,6 +207,8 @@ def _json(estimates: Sequence[Estimate], extra: dict[str, Any]) -> str:
             "fits": each.fits,
             "tokens_per_second": each.tokens / each.step_seconds,
             "utilisation": each.utilisation,
+            "bubble_seconds": each.bubble_seconds,
+            "offloaded_bytes": each.stored_bytes,
             "memory_bytes": dict(each.memory_bytes),
         }
         for each in estimates

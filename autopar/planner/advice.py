@@ -10,41 +10,65 @@ from autopar.planner.estimator import Estimate, Estimator
 from autopar.planner.formulas import formulas
 from autopar.planner.search import search
 
-_SEARCHED = ("micro_batches", "recompute", "zero", "shard_size", "partition", "sequence_parallel", "tp", "dp")
+_SEARCHED: tuple[str, ...] = (
+    "micro_batches",
+    "recompute",
+    "zero",
+    "shard_size",
+    "partition",
+    "sequence_parallel",
+    "virtual_stages",
+)
+_SEARCHED += ("schedule", "tp", "pp", "dp", "offload")
 _MOST_DOUBLINGS = 8
 
 
 def alternatives(ranked: Sequence[Estimate]) -> Iterator[str]:
-    """The best plan at each other ZeRO stage and tensor-parallel degree, and without recomputation."""
+    """The best plan at each other ZeRO stage and degree, and with and without recomputation and offload."""
     best = ranked[0]
-    for name in ("zero", "tp", "recompute"):
+    for name in ("zero", "tp", "pp", "recompute", "offload"):
         firsts = {getattr(each.strategy, name): each for each in reversed(ranked)}
-        for value, rival in sorted(firsts.items()):
+        for value, rival in sorted(firsts.items(), key=lambda each: (each[0] is not None, each[0])):
             if rival is not best and (name != "recompute" or value in ("none", "full")):
                 yield f"{name}={value}: {_verdict(rival, best)}"
 
 
 def _verdict(rival: Estimate, best: Estimate) -> str:
+    if rival.overflows_host:
+        host = rival.cluster.device.host_memory_bytes
+        return f"needs {format_bytes(rival.stored_bytes)} of host memory per device, which has {format_bytes(host)}"
     if not rival.fits:
         kind, nbytes = max(rival.memory_bytes.items(), key=lambda each: each[1])
         needs = f"needs {format_bytes(rival.peak_bytes)} of {format_bytes(rival.budget_bytes)}"
         return f"{needs}, {format_bytes(nbytes)} of it {kind}"
     lost, computing = rival.step_seconds - best.step_seconds, rival.compute_seconds - best.compute_seconds
-    cause = f"computes {format_seconds(computing)} longer"
-    if computing < lost / 2:
-        cause = f"waits {format_seconds(lost - computing)} longer for communication"
+    idling, moving = rival.bubble_seconds - best.bubble_seconds, rival.offload_seconds - best.offload_seconds
+    causes = {
+        "computes {} longer": computing,
+        "waits {} longer for communication": lost - computing - idling - moving,
+        "waits {} longer for other stages": idling,
+        "waits {} longer for offloaded state": moving,
+    }
+    text = max(causes, key=causes.__getitem__)
+    cause = text.format(format_seconds(causes[text]))
     return f"{lost / best.step_seconds:.1%} slower; it {cause}"
 
 
 def remedies(estimator: Estimator, leanest: Estimate, global_batch: int, fixed: Mapping[str, Any]) -> Iterator[str]:
     """Single changes that make a plan fit, from the smallest to the largest. Each has been priced."""
     for name in (each for each in _SEARCHED if each in fixed):
-        freed = search(estimator, global_batch, {key: value for key, value in fixed.items() if key != name}).ranked[0]
-        if freed.fits:
+        freeing = (name, "virtual_stages") if name == "schedule" else (name,)
+        rest = {key: value for key, value in fixed.items() if key not in freeing}
+        if (freed := search(estimator, global_batch, rest).ranked[0]).fits:
             yield f"{name}={getattr(freed.strategy, name)!r} instead of {fixed[name]!r}"
     if length := formulas(leanest).largest("seq"):
         yield f"sequences of at most {length} tokens"
     strategy, cluster = leanest.strategy, leanest.cluster
+    if strategy.offload != "disk":
+        on_disk = replace(strategy, offload="disk", memory_budget=leanest.budget_bytes)
+        if (found := estimator.estimate(on_disk, global_batch // (strategy.dp or 1))).fits:
+            needs = f"{format_bytes(found.stored_bytes)} of disk per device"
+            yield f"offload='disk', with {needs} and {format_seconds(found.step_seconds)} a step"
     for factor in (2**each for each in range(1, _MOST_DOUBLINGS + 1)):
         dp = (strategy.dp or 1) * factor
         samples = max(1, global_batch // dp)
@@ -65,4 +89,7 @@ def remedies(estimator: Estimator, leanest: Estimate, global_batch: int, fixed: 
             batch = f" and a global batch of {samples * dp}" if samples * dp != global_batch else ""
             yield f"{cluster.devices * factor} devices{batch}, with zero=3"
             break
-    yield f"{format_bytes(leanest.peak_bytes)} of usable memory per device"
+    if not leanest.overflows_host:
+        yield f"{format_bytes(leanest.peak_bytes)} of usable memory per device"
+    elif leanest.peak_bytes <= leanest.budget_bytes:
+        yield f"{format_bytes(leanest.stored_bytes)} of host memory per device"

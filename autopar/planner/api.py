@@ -93,6 +93,6 @@ def estimate(
 
 
 def best_estimate(estimator: Estimator[Workload], strategy: Strategy, global_batch: int | None) -> Estimate:
-    strategy = with_degrees(strategy, estimator.cluster.devices)
+    strategy = with_degrees(strategy, estimator.cluster.devices, is_planned=True)
     fixed = {each.name: getattr(strategy, each.name) for each in fields(strategy)}
     return search(estimator, global_batch or estimator.workload.samples * (strategy.dp or 1), fixed).ranked[0]

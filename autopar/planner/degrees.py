@@ -8,20 +8,27 @@ from autopar.ir.mesh import Mesh
 from autopar.strategy import Strategy
 
 
-def with_degrees(strategy: Strategy, world_size: int) -> Strategy:
+def with_degrees(strategy: Strategy, world_size: int, is_planned: bool = False) -> Strategy:
+    """A planned world is a cluster's description, so the way to change it is not to start other ranks."""
     inner = strategy.tp * strategy.pp
     named = [name for name in ("tp", "pp") if getattr(strategy, name) > 1] or ["tp"]
     given, product = " with ".join(f"{name}={getattr(strategy, name)}" for name in named), " times ".join(named)
+    world = f"a cluster of {world_size} device(s)" if is_planned else f"a world of {world_size} rank(s)"
+
+    def resize(ranks: int) -> str:
+        return (
+            f"plan for {ranks} devices" if is_planned else f"start {ranks} ranks with torchrun --nproc-per-node {ranks}"
+        )
+
     if world_size % inner:
         raise StrategyError(
-            f"{given} does not fit a world of {world_size} rank(s). Use {product}={_listed_divisors(world_size)}, "
-            f"or start {inner} ranks with torchrun --nproc-per-node {inner}."
+            f"{given} does not fit {world}. Use {product}={_listed_divisors(world_size)}, or {resize(inner)}."
         )
     dp = world_size // inner
-    if strategy.dp not in (None, dp):
+    if strategy.dp and strategy.dp != dp:
         raise StrategyError(
-            f"dp={strategy.dp} with {given} does not fit a world of {world_size} rank(s). Use dp={dp}, leave "
-            f"dp out, or start as many ranks as dp times {product} with torchrun --nproc-per-node."
+            f"dp={strategy.dp} with {given} does not fit {world}. Use dp={dp}, leave dp out, or "
+            f"{resize(strategy.dp * inner)}."
         )
     shard_size = strategy.shard_size or dp
     if dp % shard_size:

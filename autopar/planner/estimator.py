@@ -17,12 +17,13 @@ from autopar.passes.order import PASSES
 from autopar.passes.recompute.rewrite import recomputing
 from autopar.planner.degrees import mesh_of
 from autopar.planner.execution_profile import EMITTED, ExecutionProfile, FusingCosts
+from autopar.planner.offloading import offloaded
 from autopar.planner.placement import Placement
 from autopar.planner.ranks import Detail, price_ranks, step_seconds
 from autopar.planner.stages import LocalWork, cut_of
 from autopar.planner.unroll import Unrolling
 from autopar.planner.workload import GivenTrace, Workload
-from autopar.strategy import Strategy, compute_dtype, timetable
+from autopar.strategy import Strategy, compute_dtype, offload_tiers, timetable
 
 Source = TypeVar("Source", bound=Workload | GivenTrace)
 
@@ -44,6 +45,9 @@ class Estimate:
     detail: Detail = field(repr=False, compare=False)
     bubble_seconds: float = 0.0
     """How long the busiest rank of a pipeline waits for the others."""
+    offload_seconds: float = 0.0
+    stored_bytes: int = 0
+    """The most model state that a rank offloads."""
 
     @property
     def peak_bytes(self) -> int:
@@ -55,7 +59,11 @@ class Estimate:
 
     @property
     def fits(self) -> bool:
-        return self.peak_bytes <= self.budget_bytes
+        return self.peak_bytes <= self.budget_bytes and not self.overflows_host
+
+    @property
+    def overflows_host(self) -> bool:
+        return offload_tiers(self.strategy) == {"cpu"} and 0 < self.cluster.device.host_memory_bytes < self.stored_bytes
 
     @property
     def utilisation(self) -> float:
@@ -90,7 +98,10 @@ class Estimator(Generic[Source]):
 
     def unrolling(self, strategy: Strategy, samples: int) -> tuple[Unrolling, Program]:
         """One rank's work under the strategy's local fields, and the trace with its sizes."""
-        overrides = {key: {k: v for k, v in each.items() if k != "zero"} for key, each in strategy.overrides.items()}
+        overrides = {
+            key: {k: v for k, v in each.items() if k not in ("zero", "offload")}
+            for key, each in strategy.overrides.items()
+        }
         overrides = {key: each for key, each in overrides.items() if each}
         # An override names blocks by their number, and first use is an order of all the parameters.
         traced = self.workload.at(samples, compute_dtype(strategy), bool(overrides) or strategy.partition == "use")
@@ -128,8 +139,19 @@ class Estimator(Generic[Source]):
     def placement(self, strategy: Strategy, local: LocalWork) -> Placement:
         unrolling, table = local.unrolling, timetable(strategy)
         cut = cut_of(unrolling, local.stages(table.stages))
-        plain = replace(strategy, recompute="none", micro_batches=1, sequence_parallel=False, memory_budget=None)
-        if (key := (repr(replace(plain, schedule="1f1b", virtual_stages=None)), cut)) not in self._placements:
+        fields = (
+            "dp",
+            "tp",
+            "pp",
+            "zero",
+            "shard_size",
+            "partition",
+            "bucket_mb",
+            "optimizer",
+            "precision",
+            "overrides",
+        )
+        if (key := (repr([getattr(strategy, each) for each in fields]), cut)) not in self._placements:
             graph = unrolling.program.graph if strategy.partition == "use" else fx.Graph()
             program = Program(graph, unrolling.parameters, mesh=mesh_of(strategy), splits=unrolling.splits, cut=cut)
             self._placements[key] = Placement(program, Context(strategy, local.costs), self._profile)
@@ -145,11 +167,11 @@ class Estimator(Generic[Source]):
         samples, table = -(-replica_batch // rounds), timetable(strategy)
         local = self.local(strategy, samples)
         placement = self.placement(strategy, local)
-        ranks = price_ranks(placement, local, table)
+        ranks = [offloaded(each, strategy) for each in price_ranks(placement, local, table)]
         # Micro-batches differ in size by one sample where they do not divide the batch.
         share = replica_batch / samples
         seconds, idle = step_seconds(ranks, local, table, share, self._profile)
-        detail = max((each.detail for each in ranks if each.detail), key=lambda each: each.peak_bytes)
+        detail = max((each for rank in ranks for each in rank.details), key=lambda each: each.peak_bytes)
         return Estimate(
             replace(strategy, partition=placement.partition.kind, bucket_mb=detail.schedule.bucket_bytes / 2**20),
             self.cluster,
@@ -161,4 +183,6 @@ class Estimator(Generic[Source]):
             local.unrolling.flops(local.costs) * share / table.ranks,
             detail,
             idle,
+            max(each.offload_seconds for each in ranks),
+            max(each.stored_bytes for each in ranks),
         )

@@ -10,11 +10,12 @@ from autopar.strategy import compute_dtype
 
 
 def passes_for_rank(workload: Workload, estimate: Estimate, rank: int, whole: bool) -> tuple[Resolution, list[Outcome]]:
-    """What `rank` would compile under the estimate's strategy, following rank 0's decisions as it would."""
+    """What `rank` would compile under the estimate's strategy, following its stage's first rank as it would."""
     program = workload.at(estimate.samples, compute_dtype(estimate.strategy), whole).program
     resolution = resolve(estimate.strategy, program, estimate.cluster)
-    outcomes = resolution.run_passes(program, 0, resolution.settled)
-    if rank:
+    leader = rank - resolution.mesh.index("stage", rank)
+    outcomes = resolution.run_passes(program, leader, resolution.settled)
+    if rank != leader:
         settled = replace(resolution.settled, schedule=outcomes[-1].program.schedule)
         outcomes = resolution.run_for_group(program, rank, settled)[1]
     return resolution, outcomes

@@ -89,8 +89,11 @@ class Rank:
     optimizer_seconds: float
     exchange_seconds: float
     """Per step: summing the gradients that stages share, and spreading the new weights."""
-    detail: Detail | None
-    """None where an earlier rank has the same work, and at least as many micro-batches in flight."""
+    details: list[Detail]
+    """Per stage of the rank, and per rank of its shard group that may be heaviest."""
+    offload_seconds: float = 0.0
+    stored_bytes: int = 0
+    """Of model state that is offloaded."""
 
 
 def price_ranks(placement: Placement, local: LocalWork, table: Timetable) -> list[Rank]:
@@ -102,10 +105,10 @@ def price_ranks(placement: Placement, local: LocalWork, table: Timetable) -> lis
         return local.unrolling.origins[stages[index].positions].tobytes(), zero
 
     for place in range(table.ranks):
-        if (key := tuple(map(kind, range(place, table.stages, table.ranks)))) in alike:
-            ranks.append(replace(alike[key], detail=None))
-        else:
-            ranks.append(alike.setdefault(key, _price_rank(placement, local, table, place)))
+        # An earlier rank with the same work stands in, since it has at least as many micro-batches in flight.
+        if (key := tuple(map(kind, range(place, table.stages, table.ranks)))) not in alike:
+            alike[key] = _price_rank(placement, local, table, place)
+        ranks.append(alike[key])
     return ranks
 
 
@@ -118,7 +121,7 @@ def _price_rank(placement: Placement, local: LocalWork, table: Timetable, place:
     schedules = [placement.schedule(each, local) for each in timings]
     heaviest = max(stages, key=lambda each: each.saved_bytes(local.held)) if len(stages) > 1 else stages[0]
     waiting = Waiting(table.in_flight(place), heaviest, table.micro_batches)
-    seconds, details, exchanging = [], [], 0.0
+    seconds, details, exchanging, shared = [], [], 0.0, _shared_bytes(timings[0].program)
     for stage, timing, schedule in zip(stages, timings, schedules, strict=True):
         forward, backward = timing.forward(schedule), timing.backward(schedule)
         if is_flat:
@@ -136,6 +139,7 @@ def _price_rank(placement: Placement, local: LocalWork, table: Timetable, place:
             )
             # No micro-batch is in flight while the optimizer runs.
             held["activations"][-1] -= waiting.nbytes(local.held) - replace(waiting, in_flight=1).nbytes(local.held)
+            held["communication"][-1] += max(shared, default=0)
             if is_flat:
                 flat = sum(each.nbytes for each in (*schedule.gradients, *others))
                 held["gradients"] = np.full(len(activations) + 1, flat)
@@ -145,8 +149,8 @@ def _price_rank(placement: Placement, local: LocalWork, table: Timetable, place:
         seconds,
         sum(float(local.seconds[0][each.positions].sum()) for each in stages),
         costs.optimizer_seconds(max(states.values(), key=lambda each: each.gradient_bytes)),
-        exchanging + _shared_seconds(timings[0].program, costs),
-        max(details, key=lambda each: each.peak_bytes),
+        exchanging + sum(message_seconds(each, placement.program.mesh, costs.cluster) for each in shared),
+        details,
     )
 
 
@@ -167,16 +171,13 @@ def _stage_seconds(
     return first, last if len(early) == len(backward) else through(forward + early) - first, last
 
 
-def _shared_seconds(program: Program, costs: CostModel) -> float:
-    """Each holder of a tied weight sends its share of the gradient to the others."""
-    assert program.partition
-    seconds = 0.0
-    for index, parameter in enumerate(program.parameters) if program.cut else ():
-        if parameter.trainable and (others := len(program.holders(index)) - 1) and program.holds(index):
-            is_cut = program.partition.places[index][0].bucket.owner is None
-            nbytes = parameter.nbytes / (program.mesh.shard if is_cut else 1)
-            seconds += others * message_seconds(nbytes, program.mesh, costs.cluster)
-    return seconds
+def _shared_bytes(program: Program) -> list[int]:
+    """Per tied weight, what a rank receives of its gradient from the other stages that hold it."""
+    shared = []
+    for index, homes in enumerate(program.cut.homes if program.cut else ()):
+        if len(homes) > 1 and program.parameters[index].trainable and program.holds(index):
+            shared.append(program.parameters[index].nbytes * (len(program.holders(index)) - 1))
+    return [each for each in shared if each]
 
 
 def step_seconds(
@@ -185,7 +186,7 @@ def step_seconds(
     """Of a step of `share` full micro-batches, and how much of it the busiest rank waits for other stages."""
     staged = [ranks[stage % table.ranks].seconds[stage // table.ranks] for stage in range(table.stages)]
     forward, backward, last = (np.array(each) for each in zip(*staged, strict=True))
-    after = np.array([each.optimizer_seconds + each.exchange_seconds for each in ranks])
+    after = np.array([each.optimizer_seconds + each.exchange_seconds + each.offload_seconds for each in ranks])
 
     def per_rank(seconds: np.ndarray) -> np.ndarray:
         return seconds.reshape(table.turns, table.ranks).sum(0)

@@ -50,7 +50,8 @@ class Stage:
 
     def shifts(self, held: Held) -> tuple[Any, Any]:
         """What turns the whole model's activations into this stage's, in forward and in backward."""
-        forward = self.received_bytes(held) + self.sent_bytes(held) - held("kept", self.forward.start - 1)
+        # Each message and its gradient has a buffer in transit, beside the value that the graph reads.
+        forward = 3 * (self.received_bytes(held) + self.sent_bytes(held)) - held("kept", self.forward.start - 1)
         # What backward only carries past this stage, such as a tied weight's gradient, is on other ranks.
         passing = held("carried", self.backward.start - 1), held("carried", self.backward.stop - 1)
         is_number = all(isinstance(each, int) for each in passing)

@@ -9,11 +9,22 @@ from autopar.planner.estimator import Estimate
 from autopar.report.drawing import legend
 from autopar.report.markup import Markup, caption, join, table, tag
 from autopar.report.step import KINDS
-from autopar.strategy import Strategy
+from autopar.strategy import Strategy, offload_tiers, timetable
 
 _OPEN_ROWS, _MOST_ROWS = 10, 200
-_STRATEGY = ("#", "dp", "tp", "ZeRO", "shard size", "partition", "sequence parallel", "recompute", "micro-batches")
-_HEADER = (*_STRATEGY, "step", "tokens/s", "utilisation", "peak", "memory by kind")
+_STRATEGY = (
+    "#",
+    "dp",
+    "tp",
+    "pp",
+    "ZeRO",
+    "shard size",
+    "partition",
+    "sequence parallel",
+    "recompute",
+    "micro-batches",
+)
+_HEADER = (*_STRATEGY, "offloaded", "step", "tokens/s", "utilisation", "peak", "memory by kind")
 _BAR = 110
 
 
@@ -32,6 +43,8 @@ def strategies(estimates: Sequence[Estimate]) -> Markup:
     ]
     if any(each.strategy.overrides for each in listed):
         parts.append(caption("ZeRO “3 (2 in 4)” is stage 3 with stage 2 in 4 overrides. Point at it to list them."))
+    if any(timetable(each.strategy).turns > 1 for each in listed):
+        parts.append(caption("pp “4x2” is the interleaved schedule with 2 stages a rank. A plain number is 1F1B."))
     if rest := rows[_OPEN_ROWS:]:
         parts.append(tag("details", tag("summary", f"The next {len(rest)}"), table(_HEADER, rest, "figures rest")))
     return join(parts)
@@ -40,23 +53,30 @@ def strategies(estimates: Sequence[Estimate]) -> Markup:
 def _row(place: int, estimate: Estimate, largest_bytes: int) -> list[str]:
     strategy, mesh = estimate.strategy, estimate.detail.timing.program.mesh
     overrides = "\n".join(f"{pattern}: {dict(settings)}" for pattern, settings in strategy.overrides.items())
-    peak = format_bytes(estimate.peak_bytes)
+    peak, tiers = format_bytes(estimate.peak_bytes), " and ".join(sorted(offload_tiers(strategy)))
     return [
         str(place),
         str(mesh.size("dp")),
         str(mesh.tp),
+        pipeline_label(strategy),
         tag("abbr", _stages(strategy), title=overrides) if overrides else str(strategy.zero),
         str(mesh.shard) if mesh.shard > 1 else "-",
         strategy.partition if mesh.shard > 1 else "-",
         "yes" if strategy.sequence_parallel is True and mesh.tp > 1 else "no",
         strategy.recompute,
         str(strategy.micro_batches),
+        f"{format_bytes(estimate.stored_bytes)} to {tiers}" if estimate.stored_bytes else "-",
         format_seconds(estimate.step_seconds),
         f"{estimate.tokens / estimate.step_seconds:,.0f}",
         f"{estimate.utilisation:.0%}",
         peak if estimate.fits else tag("span", f"{peak} (over)", class_="over"),
         _memory_bar(estimate, largest_bytes),
     ]
+
+
+def pipeline_label(strategy: Strategy) -> str:
+    table = timetable(strategy)
+    return str(table.ranks) + (f"x{table.turns}" if table.turns > 1 else " gpipe" * (table.kind == "gpipe"))
 
 
 def _stages(strategy: Strategy) -> str:

@@ -28,6 +28,11 @@ def write_plan_report(
     )
     what = "One step" if rounds == 1 else f"The last of {rounds} micro-batches, and the update"
     whose = "The heaviest rank"
+    if first.strategy.pp > 1:
+        whose += f", while it runs stage {step.program.stage}"
+        what += f", on stage {step.program.stage}. The step also has {format_seconds(first.bubble_seconds)} of bubble"
+    if first.stored_bytes:
+        what += f". Offload adds {format_seconds(first.offload_seconds)}, which is not drawn"
     if first.strategy.recompute == "auto":
         # Such an estimate lies between two modes, and its detail is that of the one that recomputes more.
         whose += " with the next fixed mode of recompute (this plan keeps more, up to the budget)"

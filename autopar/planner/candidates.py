@@ -1,0 +1,137 @@
+"""The strategies that a search weighs, each with lower bounds on its time and memory."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import product
+from typing import Any
+
+from autopar.errors import StrategyError
+from autopar.ir.mesh import Mesh
+from autopar.passes.context import budget_bytes
+from autopar.planner.bounds import Load, loads
+from autopar.planner.degrees import divisors, with_degrees
+from autopar.planner.estimator import Estimator
+from autopar.strategy import Strategy, offload_tiers, timetable
+
+MODES = ("none", "selective", "full")
+_VIRTUAL_STAGES = (2, 3, 4)
+_DEEPEST = 64
+"""The largest `pp` that is tried unless it is pinned."""
+
+
+@dataclass(frozen=True)
+class Candidate:
+    seconds: float
+    nbytes: float
+    base: Strategy
+    changes: Mapping[str, Any]
+    """Most candidates are never priced, so their strategies are not made."""
+
+    @cached_property
+    def strategy(self) -> Strategy:
+        return replace(self.base, **self.changes)
+
+    def field(self, name: str) -> Any:
+        return self.changes.get(name, getattr(self.base, name))
+
+
+def meshes(estimator: Estimator, base: Strategy, pinned: set[str], global_batch: int) -> Iterator[Strategy]:
+    """Tensor parallelism stays inside a node, unless the batch is too small for that."""
+    cluster = estimator.cluster
+    degrees = [base.tp] if "tp" in pinned else divisors(cluster.devices)
+    depths = [base.pp] if "pp" in pinned else [each for each in divisors(cluster.devices) if each <= _DEEPEST]
+    fitted, refusals = [], []
+    for tp, pp in product(degrees, depths):
+        try:
+            fitted.append(with_degrees(replace(base, tp=tp, pp=pp), cluster.devices, is_planned=True))
+        except StrategyError as error:
+            refusals.append(error)
+    if not fitted:
+        raise refusals[0]
+    usable = [each for each in fitted if global_batch % (each.dp or 1) == 0]
+    if not usable:
+        sizes = ", ".join(map(str, dict.fromkeys(each.dp for each in fitted)))
+        raise StrategyError(
+            f"global_batch={global_batch} cannot be shared equally by dp={sizes}. Use a multiple of dp."
+        )
+    usable = [each for each in usable if global_batch // (each.dp or 1) >= base.micro_batches] or usable[-1:]
+    flat = [each for each in usable if each.pp == min(other.pp for other in usable)]
+    near = [each for each in usable if each.tp <= cluster.devices_per_node]
+    for mesh in near + (flat[:2] if flat[0].tp > cluster.devices_per_node else []):
+        for flag in (False, True) if mesh.sequence_parallel == "auto" else (mesh.sequence_parallel,):
+            yield replace(mesh, sequence_parallel=flag)
+
+
+def candidates(estimator: Estimator, mesh: Strategy, pinned: set[str], replica_batch: int) -> Iterator[Candidate]:
+    """All that one mesh allows."""
+    for mode, count in product(
+        [mesh.recompute] if "recompute" in pinned else MODES, _micro_batches(mesh, pinned, replica_batch)
+    ):
+        local = estimator.local(replace(mesh, recompute=mode), -(-replica_batch // count))
+        for order in _orders(replace(mesh, recompute=mode, micro_batches=count), pinned):
+            table = timetable(order)
+            is_asked_for = "pp" in pinned and (table.turns == 1 or "schedule" in pinned)
+            # Unasked, a pipeline is cut only between blocks, and has at least one in each stage.
+            if table.stages == 1 or is_asked_for or table.stages <= sum(local.unrolling.units(True).is_block):
+                yield from _sharded(estimator, order, pinned, loads(local, table))
+
+
+def _micro_batches(mesh: Strategy, pinned: set[str], replica_batch: int) -> list[int]:
+    if "micro_batches" in pinned:
+        return [mesh.micro_batches]
+    sizes = [each for each in divisors(replica_batch) if each <= 4 or each & (each - 1) == 0 or each == replica_batch]
+    # With fewer micro-batches than ranks, a pipeline is idle for more than half of the time.
+    return [replica_batch // each for each in sizes if replica_batch // each >= mesh.pp or each == 1]
+
+
+def _orders(strategy: Strategy, pinned: set[str]) -> Iterator[Strategy]:
+    if strategy.pp == 1:
+        yield strategy
+        return
+    for schedule in [strategy.schedule] if "schedule" in pinned else ("1f1b", "interleaved", "gpipe"):
+        is_open = schedule == "interleaved" and "virtual_stages" not in pinned
+        for turns in _VIRTUAL_STAGES[: 1 if "schedule" in pinned else None] if is_open else [strategy.virtual_stages]:
+            if (
+                "schedule" in pinned
+                or schedule != "interleaved"
+                or (turns != 1 and strategy.micro_batches >= strategy.pp)
+            ):
+                yield replace(strategy, schedule=schedule, virtual_stages=turns)
+
+
+def _sharded(estimator: Estimator, base: Strategy, pinned: set[str], places: list[Load]) -> Iterator[Candidate]:
+    cluster, dp, count = estimator.cluster, base.dp or 1, base.micro_batches
+    per_node, budget = max(1, cluster.devices_per_node // base.tp), budget_bytes(base, cluster)
+    groups = (
+        [base.shard_size or dp]
+        if "shard_size" in pinned
+        else [dp, *(each for each in (8 * per_node, per_node) if 1 < each < dp and dp % each == 0)]
+    )
+    for zero, group in product([int(base.zero)] if "zero" in pinned else range(4 if dp > 1 else 1), groups):
+        if zero == 0 and group != groups[0]:
+            continue
+        changes: dict[str, Any] = {"zero": zero, "shard_size": group}
+        if base.overrides:
+            seconds = max(
+                each.waiting_seconds + count * (each.forward_seconds + each.backward_seconds) for each in places
+            )
+            yield Candidate(seconds, 0, base, changes)
+            continue
+        shards = group if zero else 1
+        mesh = Mesh(dp // shards, shards, base.tp, base.pp)
+        seconds = max(each.seconds(zero, mesh, cluster, count) for each in places)
+        nbytes = max(each.activation_bytes + each.state_bytes(zero, shards, count > 1) for each in places)
+        activations = max(each.activation_bytes for each in places)
+        yield Candidate(seconds, activations if offload_tiers(base) else nbytes, base, changes)
+        if (
+            "offload" not in pinned
+            and base.pp == 1
+            and 0 < (host := cluster.device.host_memory_bytes) >= nbytes - budget
+        ):
+            # Whatever is stored crosses to the device and back at least once around the optimizer step.
+            moving = min(host, max(0, nbytes - budget)) / cluster.device.host_bytes_per_second
+            if nbytes > budget / 2:
+                yield Candidate(
+                    seconds + moving, activations, base, changes | {"offload": "cpu", "memory_budget": budget}
+                )
