@@ -176,6 +176,8 @@ def timetable(strategy: Strategy, micro_batches: int | None = None) -> Timetable
 
 def setting(strategy: Strategy, name: str, module: str) -> tuple[Any, str | None]:
     """A field's value inside `module`, and the outermost module that an override gives that value to, if any."""
+    if not strategy.overrides:
+        return getattr(strategy, name), None
     parts = module.split(".")
     for pattern, settings in reversed(list(strategy.overrides.items())):
         for scope in (".".join(parts[: count + 1]) for count in range(len(parts))) if name in settings else ():

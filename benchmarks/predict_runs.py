@@ -23,8 +23,15 @@ from autopar.planner.execution_profile import ExecutionProfile
 from autopar.strategy import Strategy
 
 PREDICTED = ("predicted_step_seconds", "predicted_memory_gib", "predicted_outcome")
-EARLY_ATTENTION = 0.625
-"""The speed of the first flash kernels, which MPT's runs used, relative to today's. score_runs.py fits it."""
+SOFTWARE = {
+    "early_attention": 0.539,
+    "megatron_a100_product": 0.987,
+    "kernel_launch_seconds": 20.5e-6,
+    "collective_launch_seconds": 261e-6,
+}
+"""Constants of the published runs' software, which `plan` never uses. score_runs.py fits them."""
+_FULL = 0.92
+"""The share of a device above which a run is called out of memory. Context and fragmentation take the rest."""
 _CHOICES = {"arch": ("gpt", "mpt", "llama"), "recompute": ("none", "selective", "full"), "dtype": ("bf16", "fp16")}
 _BLANKS = {"inter_node_gbps": "0", "virtual_stages": "1", "gpus_per_node": "8", "torch_compile": "false"}
 
@@ -78,6 +85,11 @@ class Run:
         return self.zero_stage >= 2
 
     @property
+    def is_deepspeed(self) -> bool:
+        """Before flash attention, a sharded optimizer in bf16 was DeepSpeed's."""
+        return self.zero_stage == 1 and self.dtype == "bf16" and not self.flash_attention
+
+    @property
     def rounds(self) -> int:
         return max(1, round(self.global_batch / (self.dp * self.micro_batch)))
 
@@ -95,12 +107,20 @@ def cluster_of(run: Run) -> Cluster:
     if match[1] == "h100" and match[3]:
         # This part is capped at 500 of 700 W, and power grows with about the cube of the clock.
         device = replace(device, flops_16=device.flops_16 * (500 / 700) ** (1 / 3))
-    if run.arch == "mpt":
-        device = replace(device, attention_efficiency=device.attention_efficiency * EARLY_ATTENTION)
     if run.inter_node_gbps:
         network = replace(network, bytes_per_second=FITTED["network_efficiency"] * run.inter_node_gbps * 1e9 / 8)
     devices = run.dp * run.tp * run.pp
     return replace(cluster, device=device, devices=devices, devices_per_node=run.gpus_per_node, between_nodes=network)
+
+
+def with_software(cluster: Cluster, run: Run, constants: Mapping[str, float]) -> Cluster:
+    """MPT's runs used the first flash kernels. Megatron's faster products have been measured on A100s only."""
+    device = cluster.device
+    if run.arch == "mpt":
+        device = replace(device, attention_efficiency=device.attention_efficiency * constants["early_attention"])
+    if device.name.startswith("a100") and not run.is_fsdp and not run.is_deepspeed:
+        device = replace(device, product_efficiency=constants["megatron_a100_product"])
+    return replace(cluster, device=device)
 
 
 def shape_of(run: Run) -> Shape:
@@ -120,9 +140,8 @@ def profile_of(run: Run) -> ExecutionProfile:
         is_wide = run.arch != "mpt"
         optimizer_bytes = 10 if is_wide else 12
     else:
-        # In fp16 Megatron sums 16-bit gradients, and its optimizer has an fp32 copy of them.
-        is_wide = run.dtype == "bf16"
-        optimizer_bytes = 12 if is_wide else 16
+        # In fp16 Megatron sums 16-bit gradients, and copies them to fp32 for the optimizer step.
+        is_wide, optimizer_bytes = run.dtype == "bf16", 12
     return ExecutionProfile(
         fuses_pointwise=run.torch_compile,
         gradient_dtype=torch.float32 if is_wide else None,
@@ -132,6 +151,9 @@ def profile_of(run: Run) -> ExecutionProfile:
         cutter=equal_layers,
         scatters_messages=not run.sequence_parallel,
         blocking_messages=True,
+        gradient_copies=2 if run.is_deepspeed else 1,
+        widens_gradients=not run.is_fsdp and not is_wide,
+        launch_seconds=(SOFTWARE["kernel_launch_seconds"], SOFTWARE["collective_launch_seconds"]),
     )
 
 
@@ -152,8 +174,9 @@ def estimate_of(run: Run) -> Estimate:
         recompute="none",
         micro_batches=run.rounds,
     )
+    cluster = with_software(cluster_of(run), run, SOFTWARE)
     # A shortened trace has a first and a last block.
-    estimator = estimator_of(shape_of(run), max(run.layers, 2), run.seq_len, cluster_of(run), profile_of(run))
+    estimator = estimator_of(shape_of(run), max(run.layers, 2), run.seq_len, cluster, profile_of(run))
     return estimator.estimate(strategy, run.rounds * run.micro_batch)
 
 
@@ -180,7 +203,7 @@ def estimates(rows: list[dict[str, str]]) -> Iterator[tuple[Run, Estimate]]:
 
 def prediction(run: Run, found: Estimate) -> dict[str, str]:
     peak = found.peak_bytes
-    outcome = "ok" if peak <= found.cluster.usable_bytes else "oom"
+    outcome = "ok" if peak <= _FULL * found.cluster.device.memory_bytes else "oom"
     return dict(zip(PREDICTED, (f"{found.step_seconds:.6g}", f"{peak / GIB:.2f}", outcome), strict=True))
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-from predict_runs import EARLY_ATTENTION, Run, cluster_of, estimates, read_rows
+from predict_runs import SOFTWARE, Run, cluster_of, estimates, read_rows, with_software
 
 from autopar.cost_models import communication, compute
 from autopar.cost_models.hardware import FITTED, Cluster, with_constants
@@ -19,6 +19,7 @@ from autopar.ir import ops
 from autopar.ir.collectives import Collective, collective, gather_of, reduction_of, replica_sum_of
 from autopar.ir.mesh import Mesh
 from autopar.planner.estimator import Estimate
+from autopar.planner.execution_profile import beside_host
 from autopar.strategy import timetable
 
 Row = dict[str, str]
@@ -35,9 +36,12 @@ PRIOR = {
     "nvlink_efficiency": 0.77,
     "network_efficiency": 0.77,
     "early_attention": 0.7,
+    "megatron_a100_product": 0.9,
+    "kernel_launch_seconds": 25e-6,
+    "collective_launch_seconds": 100e-6,
 }
 """Where a fit starts, and what a constant stays at when no run depends on it."""
-_PRESENT = FITTED | {"early_attention": EARLY_ATTENTION}
+_PRESENT = FITTED | SOFTWARE
 _PRIOR_WEIGHT = 0.3
 _SMALLEST_SWEEP = 8
 _OUTLIER = 0.05
@@ -57,14 +61,17 @@ class Features:
     other_seconds: float = 0.0
 
     def seconds(self, constants: dict[str, float]) -> float:
-        cluster, sizes = with_constants(_nominal(cluster_of(self.run)), constants), Sizes({})
-        early = constants["early_attention"] if self.run.arch == "mpt" else 1
-        device = replace(cluster.device, attention_efficiency=cluster.device.attention_efficiency * early)
-        computing = sum(count * compute.seconds(each, device, sizes) for each, count in self.kernels.items())
-        sending = (
-            count * float(communication.seconds(each, self.mesh, cluster)) for each, count in self.collectives.items()
-        )
-        return computing + sum(sending) + self.other_seconds
+        cluster = with_software(with_constants(_nominal(cluster_of(self.run)), constants), self.run, constants)
+        sizes = Sizes({})
+        device = sum(count * compute.seconds(each, cluster.device, sizes) for each, count in self.kernels.items())
+        host, exposed = constants["kernel_launch_seconds"] * sum(self.kernels.values()), self.other_seconds
+        for call, count in self.collectives.items():
+            seconds = count * float(communication.seconds(call, self.mesh, cluster))
+            if call.axis == "tp":
+                device, host = device + seconds, host + count * constants["collective_launch_seconds"]
+            else:
+                exposed += seconds
+        return beside_host(device, host) + exposed
 
 
 def _nominal(cluster: Cluster) -> Cluster:

@@ -105,15 +105,15 @@ class Cluster:
 
 # Fitted to published runs by benchmarks/score_runs.py, as docs/cost-model.md describes.
 FITTED = {
-    "ampere_product": 0.831,
-    "ampere_attention": 0.561,
-    "hopper_product": 0.708,
-    "hopper_attention": 0.362,
-    "blackwell_product": 0.597,
-    "streaming_efficiency": 1.0,
-    "exposed_share": 0.786,
-    "op_seconds": 7.58e-6,
-    "hop_seconds": 5.87e-6,
+    "ampere_product": 0.795,
+    "ampere_attention": 0.70,
+    "hopper_product": 0.723,
+    "hopper_attention": 0.422,
+    "blackwell_product": 0.619,
+    "streaming_efficiency": 0.966,
+    "exposed_share": 1.0,
+    "op_seconds": 7.37e-6,
+    "hop_seconds": 7.72e-6,
     "nvlink_efficiency": 0.8,
     "network_efficiency": 0.95,
 }

@@ -21,6 +21,7 @@ from autopar.planner.offloading import offloaded
 from autopar.planner.placement import Placement
 from autopar.planner.ranks import Detail, price_ranks, step_seconds
 from autopar.planner.stages import LocalWork, cut_of
+from autopar.planner.units import Uncut
 from autopar.planner.unroll import Unrolling
 from autopar.planner.workload import GivenTrace, Workload
 from autopar.strategy import Strategy, compute_dtype, offload_tiers, timetable
@@ -79,6 +80,7 @@ class Estimator(Generic[Source]):
         self.workload, self.cluster, self._profile = workload, cluster, profile
         self._programs: dict[Any, Program] = {}
         self._unrollings: dict[Any, Unrolling] = {}
+        self._uncut: dict[Any, Uncut] = {}
         self._locals: dict[Any, LocalWork] = {}
         self._placements: dict[Any, Placement] = {}
 
@@ -89,7 +91,7 @@ class Estimator(Generic[Source]):
     def sibling(self, workload: Source, cluster: Cluster, profile: ExecutionProfile) -> "Estimator[Source]":
         """For the same trace at other sizes or depths. What the passes made of it is shared."""
         other = Estimator(workload, cluster, profile)
-        other._programs, other._unrollings = self._programs, self._unrollings
+        other._programs, other._unrollings, other._uncut = self._programs, self._unrollings, self._uncut
         return other
 
     def costs(self, strategy: Strategy, program: Program) -> CostModel:
@@ -119,6 +121,8 @@ class Estimator(Generic[Source]):
         for name, run in PASSES.items():
             if name == "bucket_communication":
                 break
+            if name == "pipeline_split":
+                uncut = self._uncut.setdefault(key, Uncut(program))
             key += (name, getattr(local, name, None))
             if key not in self._programs:
                 self._programs[key] = run(program, context)
@@ -127,13 +131,13 @@ class Estimator(Generic[Source]):
         if key not in self._unrollings:
             if self._profile.recomputed:
                 program = recomputing(program, self._profile.recomputed(program))
-            self._unrollings[key] = Unrolling(program, traced, self.cluster.backend)
+            self._unrollings[key] = Unrolling(program, uncut, traced, self.cluster.backend)
         return self._unrollings[key], traced.program
 
     def local(self, strategy: Strategy, samples: int) -> LocalWork:
         unrolling, program = self.unrolling(strategy, samples)
         if (key := (unrolling, samples, strategy.optimizer)) not in self._locals:
-            self._locals[key] = LocalWork(unrolling, self.costs(strategy, program), self._profile.cutter)
+            self._locals[key] = LocalWork(unrolling, self.costs(strategy, program), self._profile)
         return self._locals[key]
 
     def placement(self, strategy: Strategy, local: LocalWork) -> Placement:

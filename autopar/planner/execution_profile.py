@@ -3,9 +3,10 @@
 This is private. The default profile is what `compile` emits, and `plan` never uses another.
 """
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import fx
 
@@ -15,7 +16,6 @@ from autopar.cost_models.prediction import CostModel
 from autopar.ir import ops
 from autopar.ir.program import Program
 from autopar.ir.sharding import Schedule
-from autopar.planner.stages import Cutter
 
 
 @dataclass(frozen=True)
@@ -30,12 +30,27 @@ class ExecutionProfile:
     """Whether all gradients lie in one lasting buffer, which is reduced in place once backward has ended."""
     recomputed: Callable[[Program], Collection[str]] | None = None
     """Names the nodes of forward that run again, in place of the recompute pass."""
-    cutter: Cutter | None = None
-    """Cuts the pipeline's stages, in place of the balance by time."""
+    cutter: Callable[[Sequence[bool], int], list[int]] | None = None
+    """Gives each unit's pipeline stage, from which units are blocks and the number of stages."""
     scatters_messages: bool = False
     """Whether tensor-parallel ranks each send a part of what they all have, and gather it on the other side."""
     blocking_messages: bool = False
     """Whether a stage stands still while its messages travel."""
+    gradient_copies: int = 1
+    """Of the buffer of `flat_gradients`."""
+    widens_gradients: bool = False
+    """Whether the optimizer step makes an fp32 copy of 16-bit gradients."""
+    launch_seconds: tuple[float, float] = (0.0, 0.0)
+    """The host's time per kernel and per tensor-parallel collective."""
+
+    def launched(self, computing: np.ndarray, waiting: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Seconds per position, stretched by the time that the device waits for the host."""
+        device = float(computing.sum() + waiting.sum())
+        if not device or not any(self.launch_seconds):
+            return computing, waiting
+        host = self.launch_seconds[0] * np.count_nonzero(computing) + self.launch_seconds[1] * np.count_nonzero(waiting)
+        stretch = beside_host(device, float(host)) / device
+        return computing * stretch, waiting * stretch
 
     def optimizer(self, named: OptimizerCost) -> OptimizerCost:
         return named if self.optimizer_bytes is None else OptimizerCost(self.optimizer_bytes // 2, temporaries=0)
@@ -49,6 +64,11 @@ class ExecutionProfile:
 
 
 EMITTED = ExecutionProfile()
+
+
+def beside_host(device_seconds: float, host_seconds: float) -> float:
+    """A soft maximum: kernels are uneven, so the device starves now and then before the host is the slower of the two."""
+    return float((device_seconds**4 + host_seconds**4) ** 0.25)
 
 
 class FusingCosts(CostModel):

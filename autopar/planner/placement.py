@@ -5,7 +5,7 @@ from typing import Any
 
 from autopar.cost_models.model_state import ModelState, model_state
 from autopar.ir.program import Program
-from autopar.ir.sharding import Schedule
+from autopar.ir.sharding import Partition, Schedule
 from autopar.passes.bucket_communication import choose_size
 from autopar.passes.bucket_communication.placement import schedule_for
 from autopar.passes.context import Context
@@ -21,6 +21,7 @@ class Placement:
         self.partition = choose_partition(program, context)
         self.program, self.profile, self._context = replace(program, partition=self.partition), profile, context
         self._states: dict[int, dict[int, ModelState]] = {}
+        self._held: dict[int, Partition] = {}
         self._size: int | None = None
         self._schedules: dict[Any, Schedule] = {}
         self.served: dict[int, list[int]] = {}
@@ -30,8 +31,15 @@ class Placement:
                 self.served.setdefault(stage, []).append(index)
 
     def of_stage(self, stage: int) -> Program:
-        turn, place = divmod(stage, self.program.mesh.pp)
-        return replace(self.program, rank=place * self.program.mesh.stride("pp"), turn=turn)
+        """With only the segments that its rank holds, so that the work per stage does not grow with the model."""
+        turn, place = divmod(stage, ranks := self.program.mesh.pp)
+        if place not in self._held:
+            own = {index for each, served in self.served.items() if each % ranks == place for index in served}
+            segments = tuple(each for each in self.partition.segments if each.bucket.slots[0].parameter in own)
+            self._held[place] = replace(self.partition, segments=segments)
+        return replace(
+            self.program, rank=place * self.program.mesh.stride("pp"), turn=turn, partition=self._held[place]
+        )
 
     def states(self, place: int) -> dict[int, ModelState]:
         """At one place along the pipeline, of the ranks of a shard group that may be heaviest."""

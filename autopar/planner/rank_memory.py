@@ -25,7 +25,7 @@ def suspects(program: Program) -> list[int]:
         return list(range(ranks))
     owned = [0] * ranks
     for bucket in (each.bucket for each in program.partition.segments if each.stage and each.bucket.owner is not None):
-        owned[bucket.owner or 0] += bucket.nbytes * program.holds(bucket.slots[0].parameter)
+        owned[bucket.owner or 0] += bucket.nbytes
     return sorted({0, owned.index(max(owned)), *([ranks - 1] if any(owned) else [])})
 
 

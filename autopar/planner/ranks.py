@@ -142,7 +142,8 @@ def _price_rank(placement: Placement, local: LocalWork, table: Timetable, place:
             held["communication"][-1] += max(shared, default=0)
             if is_flat:
                 flat = sum(each.nbytes for each in (*schedule.gradients, *others))
-                held["gradients"] = np.full(len(activations) + 1, flat)
+                held["gradients"] = np.full(len(activations) + 1, flat * placement.profile.gradient_copies)
+            held["optimizer"][-1] += 2 * state.gradient_bytes * placement.profile.widens_gradients
             details.append(Detail(local, stage, waiting, timing, schedule, state, held))
     return Rank(
         placement.program.mesh,

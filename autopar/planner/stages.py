@@ -16,12 +16,11 @@ from autopar.ir.pipeline import Cut
 from autopar.ir.program import Program
 from autopar.passes.bucket_communication.placement import Timing
 from autopar.passes.sharding_partition import contiguous_owners
+from autopar.planner.execution_profile import EMITTED, ExecutionProfile
 from autopar.planner.unroll import Group, Unrolling
 
 Held: TypeAlias = Callable[[Group, int], Any]
 """The bytes of a group at a position, as a number or as an expression."""
-Cutter: TypeAlias = Callable[[Sequence[bool], int], list[int]]
-"""From which units are blocks, and the number of stages, to each unit's stage."""
 
 
 @dataclass(frozen=True)
@@ -61,15 +60,15 @@ class Stage:
 class LocalWork:
     """An unrolling at one micro-batch size: per position, seconds and bytes."""
 
-    def __init__(self, unrolling: Unrolling, costs: CostModel, cutter: Cutter | None = None) -> None:
-        self.unrolling, self.costs, self._cutter = unrolling, costs, cutter
+    def __init__(self, unrolling: Unrolling, costs: CostModel, profile: ExecutionProfile = EMITTED) -> None:
+        self.unrolling, self.costs, self._profile = unrolling, costs, profile
         self._stages: dict[int, list[Stage]] = {}
         self._held: dict[Group, np.ndarray] = {}
 
     @cached_property
     def seconds(self) -> tuple[np.ndarray, np.ndarray]:
         """Of compute and of tensor-parallel collectives."""
-        return self.unrolling.seconds(self.costs)
+        return self._profile.launched(*self.unrolling.seconds(self.costs))
 
     @cached_property
     def elapsed(self) -> np.ndarray:
@@ -102,18 +101,17 @@ class LocalWork:
         unrolling = self.unrolling
         if count == 1:
             return [Stage(range(unrolling.forward_stop), range(unrolling.forward_stop, len(unrolling.origins)))]
-        units = unrolling.units(True)
-        if len(units) < count and len(units := unrolling.units(False)) < count:
+        between_blocks = len(units := unrolling.units(True)) >= count
+        if not between_blocks and len(units := unrolling.units(False)) < count:
             raise StrategyError(
-                f"The model has {len(units)} matrix product(s), too few for {count} pipeline stages. Use a smaller pp "
-                "or fewer virtual_stages."
+                f"pp and virtual_stages make {count} pipeline stages, but the model has only {len(units)} layer(s) to "
+                "give them. Lower pp or virtual_stages."
             )
-        if self._cutter:
-            owners = self._cutter(units.is_block, count)
+        if self._profile.cutter:
+            owners = self._profile.cutter(units.is_block, count)
         else:
-            once = np.append(0.0, np.cumsum(np.diff(self.elapsed) * ~unrolling.repeated))
-            seconds = np.diff(once[units.forward]) - np.diff(once[units.backward])
-            owners = contiguous_owners([round(each * 1e9) for each in seconds.tolist()], count)
+            seconds = unrolling.uncut.seconds(between_blocks, self.costs)
+            owners = contiguous_owners([1 + round(1e9 * seconds[each]) for each in units.origins], count)
         firsts = [bisect_left(owners, stage) for stage in range(count + 1)]
         return [
             Stage(range(units.forward[first], units.forward[stop]), range(units.backward[stop], units.backward[first]))
@@ -142,7 +140,8 @@ class StageTiming(Timing):
         if program.cut is None:
             self.needed, self.released, self.finished = unrolling.needed, unrolling.released, unrolling.finished
             return
-        served = [index for index in range(len(program.parameters)) if program.serves(index)]
+        number = program.stage
+        served = [index for index, homes in enumerate(program.cut.homes) if number in homes]
 
         def moved(table: Mapping[int, int], whole: range, start: int, past: int = 0) -> dict[int, int]:
             """A weight that other stages read too is taken to be in use from or until this one's edge."""

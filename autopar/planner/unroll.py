@@ -22,7 +22,7 @@ from autopar.ir.program import Program
 from autopar.ir.specialise import specialise
 from autopar.passes.bucket_communication import bucketed
 from autopar.passes.bucket_communication.placement import Timing, schedule_for
-from autopar.planner.units import Units, find_units, is_repeated
+from autopar.planner.units import Uncut, Units, find_units, is_repeated
 from autopar.planner.workload import Traced
 
 Group: TypeAlias = Literal["all", "kept", "carried", "crossing", "inputs"]
@@ -41,11 +41,11 @@ class _Period:
 
 
 class Unrolling:
-    def __init__(self, local: Program, traced: Traced, backend: str) -> None:
+    def __init__(self, local: Program, uncut: Uncut, traced: Traced, backend: str) -> None:
         """`local` has been through the passes up to recompute, for a mesh without data parallelism."""
         program = bucketed(local, schedule_for(local, Timing(local), 0))
         self.program = program = specialise(program, program.expected_results)
-        self.nodes, self._local = list(program.nodes), local
+        self.nodes, self.uncut = list(program.nodes), uncut
         self._units: dict[bool, Units] = {}
         self._activations = [each for each in memory.storages(program, backend) if each.kind != "gradients"]
         positions = {node: position for position, node in enumerate(self.nodes)}
@@ -115,7 +115,7 @@ class Unrolling:
     def units(self, between_blocks: bool) -> Units:
         """At full depth."""
         if between_blocks not in self._units:
-            short = find_units(self._local, self.nodes, len(self.program.phase("forward")), between_blocks)
+            short = find_units(self.uncut.pieces(between_blocks), self.nodes, len(self.program.phase("forward")))
             forward, backward = (
                 np.repeat(np.arange(len(self.origins) + 1), counts[np.append(self.origins, len(self.nodes))])
                 for counts in (
@@ -123,21 +123,18 @@ class Unrolling:
                     for each in (short.forward, short.backward)
                 )
             )
-            is_block = dict(zip(short.forward, short.is_block, strict=False))
+            numbers = dict(zip(short.forward, short.origins, strict=False))
+            origins = [0, *(numbers.get(each, 0) for each in self.origins[forward].tolist())]
             if len(backward) != len(forward):
                 # Frozen blocks have no backward to repeat.
                 backward = np.append(backward, [len(self.origins)] * len(forward))[: len(forward)]
             self._units[between_blocks] = Units(
                 [0, *forward.tolist(), self.forward_stop],
                 [len(self.origins), *backward[::-1].tolist(), self.forward_stop],
-                [is_block[each] for each in (0, *self.origins[forward].tolist())],
+                [short.is_block[each] for each in origins],
+                origins,
             )
         return self._units[between_blocks]
-
-    @cached_property
-    def repeated(self) -> np.ndarray:
-        """Per position, whether it is recomputation."""
-        return np.array(list(map(is_repeated, self.nodes)))[self.origins]
 
     @cached_property
     def _groups(self) -> dict[Group, list[memory.Storage]]:

@@ -123,7 +123,7 @@ def test_formulas_give_the_estimate_at_another_length_and_the_longest_that_fits(
     ("options", "message"),
     [
         ({"global_batch": 0}, "global_batch"),
-        ({"global_batch": 6, "fixed": {"tp": 1}}, "multiple of dp"),
+        ({"global_batch": 6, "fixed": {"tp": 1, "pp": 1}}, "multiple of dp"),
         ({"global_batch": 8, "fixed": {"zeor": 2}}, "Did you mean 'zero'"),
         ({"global_batch": 8, "fixed": {"tp": 3}}, "tp=3"),
     ],
@@ -135,7 +135,9 @@ def test_bad_requests_are_refused(options, message):
 
 def test_compile_runs_a_saved_plan_unchanged(ranks, tmp_path):
     workload = ZOO["mlp"]
-    best = autopar.plan(workload.model(), workload.batch(), cluster="2xcpu", global_batch=6, fixed={"tp": 1})[0]
+    best = autopar.plan(workload.model(), workload.batch(), cluster="2xcpu", global_batch=6, fixed={"tp": 1, "pp": 1})[
+        0
+    ]
     best.save(tmp_path / "plan.json")
     assert ranks.run(2, check_training, "mlp", str(tmp_path / "plan.json"), strategy_of) == [best.strategy] * 2
 
