@@ -116,13 +116,15 @@ class Estimator(Generic[Source]):
             overrides=overrides,
         )
         key: tuple[Any, ...] = (traced.program.graph, local.tp, repr(overrides))
-        program = replace(traced.program, mesh=Mesh(tp=local.tp))
+        # Only for a pipeline does tensor parallelism leave the graph in a form that can be cut.
+        program = replace(traced.program, mesh=Mesh(tp=local.tp, pp=2))
         context = Context(local, self.costs(local, program))
         for name, run in PASSES.items():
             if name == "bucket_communication":
                 break
             if name == "pipeline_split":
                 uncut = self._uncut.setdefault(key, Uncut(program))
+                program = uncut.whole
             key += (name, getattr(local, name, None))
             if key not in self._programs:
                 self._programs[key] = run(program, context)

@@ -67,7 +67,7 @@ EMITTED = ExecutionProfile()
 
 
 def beside_host(device_seconds: float, host_seconds: float) -> float:
-    """A soft maximum: kernels are uneven, so the device starves now and then before the host is the slower of the two."""
+    """A soft maximum: kernels are uneven, so the device starves now and then before the host is the slower one."""
     return float((device_seconds**4 + host_seconds**4) ** 0.25)
 
 

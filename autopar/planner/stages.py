@@ -45,7 +45,7 @@ class Stage:
     def saved_bytes(self, held: Held) -> Any:
         """What one micro-batch holds from its forward to its backward."""
         kept = held("kept", self.forward.stop - 1) - held("kept", self.forward.start - 1)
-        return kept + self.received_bytes(held) + self.sent_bytes(held)
+        return kept + self.received_bytes(held)
 
     def shifts(self, held: Held) -> tuple[Any, Any]:
         """What turns the whole model's activations into this stage's, in forward and in backward."""

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
@@ -17,6 +17,7 @@ from autopar.ir.facts import facts
 from autopar.ir.program import Program
 from autopar.passes.pipeline_split.cutting import unit_seconds, units
 from autopar.passes.pipeline_split.dataflow import Dataflow
+from autopar.passes.tensor_parallel.gradient_sums import coalesced
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,12 @@ class Uncut:
     @cached_property
     def _flow(self) -> Dataflow:
         return Dataflow(self.program)
+
+    @cached_property
+    def whole(self) -> Program:
+        """As the same passes leave it without a pipeline."""
+        mesh = replace(self.program.mesh, pp=1)
+        return replace(self.program, graph=coalesced(self.program.graph), mesh=mesh)
 
     def pieces(self, between_blocks: bool) -> list[Stretch]:
         if not self.program.is_traced:

@@ -91,3 +91,11 @@ def test_a_model_with_few_positions_needs_no_seq_len(run, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
     result = run("estimate", "--zero", 0, "--recompute", "none", "--formulas", model=str(tmp_path))
     assert "sequences of 32 tokens" in result.stdout and "positions for 32" in result.stdout
+
+
+def test_commands_handle_a_pipeline(run, tmp_path):
+    flags = ("--pp", 2, "--schedule", "interleaved", "--micro-batches", 4, "--recompute", "none")
+    result = run("estimate", *flags, "--formulas", "--html", tmp_path / "report.html", "-o", tmp_path / "plan.json")
+    assert result.exit_code == 0 and " 2x2 " in result.stdout and "of bubble" in (tmp_path / "report.html").read_text()
+    result = run("dump", "--plan", tmp_path / "plan.json", "--rank", 1, "-o", tmp_path / "out")
+    assert result.exit_code == 0 and list((tmp_path / "out").glob("*pipeline_split.txt"))
