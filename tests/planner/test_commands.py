@@ -93,6 +93,7 @@ def test_a_model_with_few_positions_needs_no_seq_len(run, tmp_path):
     assert "sequences of 32 tokens" in result.stdout and "positions for 32" in result.stdout
 
 
+@pytest.mark.wide
 def test_commands_handle_a_pipeline(run, tmp_path):
     flags = ("--pp", 2, "--schedule", "interleaved", "--micro-batches", 4, "--recompute", "none")
     result = run("estimate", *flags, "--formulas", "--html", tmp_path / "report.html", "-o", tmp_path / "plan.json")

@@ -6,7 +6,9 @@ from torch import nn
 
 import autopar
 from autopar.cost_models.hardware import Cluster
-from autopar.cost_models.pipeline import pipeline_seconds
+from autopar.cost_models.pipeline import message_seconds, pipeline_seconds
+from autopar.ir import ops
+from autopar.ir.collectives import collective
 from autopar.ir.pipeline import Timetable
 from autopar.planner.formulas import formulas
 from autopar.planner.resolve import resolve
@@ -42,8 +44,8 @@ def test_uneven_stages_take_what_the_timetable_says(kind, turns, count):
 @pytest.mark.parametrize(
     "fields",
     [
-        {"pp": 2, "tp": 2, "sequence_parallel": True},
-        pytest.param({"pp": 4, "zero": 0}, marks=wide),
+        {"pp": 4, "zero": 0},
+        pytest.param({"pp": 2, "tp": 2, "sequence_parallel": True}, marks=wide),
         pytest.param({"pp": 2, "zero": 1, "schedule": "gpipe", "recompute": "full"}, marks=wide),
         pytest.param({"pp": 2, "zero": 3, "schedule": "interleaved", "precision": "bf16"}, marks=wide),
     ],
@@ -64,20 +66,30 @@ def test_estimate_of_a_pipeline_matches_the_passes_at_full_depth(fields):
     peak = max(resolution.costs(each).profile(each).peak_bytes for each in stages)
     assert peak <= plan.peak_bytes <= 1.08 * peak
     if plan.strategy.dp == 1:
-        # The cut's times leave out messages and the writing of gradients.
-        unhindered = pipeline_seconds(table, *zip(*cut.seconds, strict=True), [0.0] * table.stages)
-        assert unhindered <= plan.step_seconds <= 1.25 * unhindered
+        costs = resolution.costs(program)
+        seconds = [[local_seconds(each, phase, costs) for each in stages] for phase in ("forward", "backward")]
+        messages = [message_seconds(0, resolution.mesh, found.cluster)] * table.stages
+        assert plan.step_seconds == pytest.approx(pipeline_seconds(table, *seconds, messages), rel=0.03)
+
+
+def local_seconds(program, phase, costs):
+    return sum(
+        costs.collective_seconds(collective(program, node, program.rank), program)
+        if node.target in ops.STARTS
+        else costs.node_seconds(node)
+        for node in program.phase(phase)
+    )
 
 
 def train_under(strategy):
     torch.manual_seed(0)
-    model = autopar.compile(Deep(depth=4), strategy, example_inputs=tokens(4, 16))
+    model = autopar.compile(Deep(depth=2), strategy, example_inputs=tokens(4, 16))
     return float(model.train_step(tokens(4, 16)))
 
 
 def test_compile_accepts_a_pipeline_at_the_peak_that_was_planned(ranks):
     fields = {"pp": 2, "micro_batches": 4, "recompute": "none", "optimizer": "sgd"}
-    plan = autopar.estimate(Deep(depth=4), fields, tokens(4, 16), cluster="2xcpu")
+    plan = autopar.estimate(Deep(depth=2), fields, tokens(4, 16), cluster="2xcpu")
     first, second = ranks.run(2, train_under, replace(plan.strategy, memory_budget=plan.peak_bytes))
     assert first == second > 0
 
@@ -90,6 +102,7 @@ def test_a_pipeline_wins_where_the_links_are_slow():
     assert plans[0].strategy.pp == 2 and any(each.strategy.pp == 1 for each in plans)
 
 
+@wide
 def test_formulas_of_a_pipeline_count_the_micro_batches_in_flight():
     def at(length):
         fields = {"pp": 4, "micro_batches": 4, "recompute": "none", "memory_budget": "20MB"}
