@@ -101,12 +101,15 @@ class CostModel:
     def chunks(self, program: Program) -> dict[int, ModelState]:
         return offload.chunk_states(program, self.optimizer, program.mesh.index("shard", program.rank))
 
-    def paged_optimizer_bytes(self, program: Program) -> int:
-        """The chunk that is being updated, the optimizer's temporaries for it, and the next chunk."""
+    def paged_optimizer_bytes(self, program: Program, resident_scratch_bytes: int = 0) -> int:
+        """The chunk that is being updated, the optimizer's temporaries for it, and the next chunk.
+
+        What is resident has its turn first, while the first chunk arrives.
+        """
         chunks = [each for each in self.chunks(program).values() if each.gradient_bytes]
         sizes = [*map(offload.updated_bytes, chunks), 0]
         peaks = (sizes[i] + self.optimizer_scratch_bytes(each) + sizes[i + 1] for i, each in enumerate(chunks))
-        return max(peaks, default=0)
+        return max((resident_scratch_bytes + sizes[0], *peaks))
 
     def paged_optimizer_seconds(self, program: Program) -> float:
         seconds = 0.0
@@ -183,8 +186,8 @@ class Profile:
                     self.program, self._storages[accumulating], self.in_flight
                 )
             if self.program.trains:
-                nbytes = self._costs.optimizer_scratch_bytes(self.state)
-                nbytes += self._costs.paged_optimizer_bytes(self.program)
+                scratch_bytes = self._costs.optimizer_scratch_bytes(self.state)
+                nbytes = self._costs.paged_optimizer_bytes(self.program, scratch_bytes)
                 self._storages[accumulating].append(memory.Storage(nbytes, "activations", self._end, self._end))
         return self._storages[accumulating]
 

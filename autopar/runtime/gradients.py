@@ -55,15 +55,20 @@ class Gradients:
         self.weights, self.world = weights, weights.world
         self._deferred: dict[Bucket, None] = {}
         self._homes: dict[Bucket, Callable[[], torch.Tensor | None]] = {}
-        self._accumulators: list[torch.autograd.graph.Node] = []
-        for index, parameter in enumerate(weights.parameters):
+        self._accumulators: dict[int, torch.autograd.graph.Node] = {}
+        self.watch_autograd()
+
+    def watch_autograd(self) -> None:
+        """Catch gradients from outside the graphs. A parameter gets a new accumulator when its device changes."""
+        for index, parameter in enumerate(self.weights.parameters):
             if self.world.size > 1 and (parameter.is_floating_point() or parameter.is_complex()):
                 trainable = parameter.requires_grad
                 with torch.enable_grad():
                     node = torch.autograd.graph.get_gradient_edge(parameter.requires_grad_()).node
                 parameter.requires_grad_(trainable)
-                node.register_prehook(partial(_from_outside, weakref.ref(self), index))
-                self._accumulators.append(node)
+                if self._accumulators.get(index) is not node:
+                    node.register_prehook(partial(_from_outside, weakref.ref(self), index))
+                    self._accumulators[index] = node
 
     def existing(self) -> frozenset[int]:
         return frozenset(index for index, parameter in enumerate(self.weights.parameters) if parameter.grad is not None)

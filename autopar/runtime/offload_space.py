@@ -84,7 +84,7 @@ class Space:
 
     def find(self, tensor: torch.Tensor) -> Extent | None:
         """The extent in which a plain tensor lies."""
-        if tensor.device.type != "cpu" or not tensor.numel():
+        if not tensor.is_cpu or tensor.layout is not torch.strided or not tensor.numel():
             return None
         address = tensor.data_ptr()
         return next((each for each in self._extents if 0 <= address - each.address < len(each.memory)), None)

@@ -14,7 +14,7 @@ import tempfile
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any, TypeAlias
 
@@ -208,7 +208,8 @@ class DiskStore(Store):
         if pages := self._pages(home):
             extent, start, length = pages
             _libc().madvise(extent.address + start, length, mmap.MADV_DONTNEED)
-            self._writer.submit(self._write_out, extent.offset + start, length)
+            with suppress(RuntimeError):  # No work is taken once Python is exiting, and the file is about to go.
+                self._writer.submit(self._write_out, extent.offset + start, length)
 
     def _write_out(self, offset: int, length: int) -> None:
         if _libc().sync_file_range(self._descriptor, offset, length, _WRITE_AND_WAIT):

@@ -248,6 +248,8 @@ def _swap_back(optimizer: Optimizer, tracked: _Tracked) -> list[_Swap]:
     paged, tracked.paged = tracked.paged, None
     if paged:
         paged.finish()
+        for session in {id(swap.session): swap.session for swap in tracked.swaps}.values():
+            session.gradients.watch_autograd()
     swaps, tracked.swaps, tracked.frame = tracked.swaps, [], None
     for swap in swaps:
         weights = swap.session.gradients.weights
