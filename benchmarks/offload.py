@@ -1,6 +1,6 @@
 """Train a model whose state is several times the process's peak memory, and compare with training it in memory.
 
-    python benchmarks/offload.py [--layers 48] [--width 768] [--folder DIR]
+    python benchmarks/offload.py [--layers 12] [--width 768] [--folder DIR]
 
 Each side runs in a process of its own. Both build the model with weights that are mapped from a file, so building it
 takes no memory, and the peak covers `compile` as well as training.
@@ -147,7 +147,7 @@ def report(memory: dict[str, Any], disk: dict[str, Any]) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    for name, default in {"layers": 24, "width": 768, "batch": 2, "length": 128, "steps": 4}.items():
+    for name, default in {"layers": 12, "width": 768, "batch": 1, "length": 128, "steps": 4}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--folder", default=tempfile.gettempdir(), help="on a disk, not a tmpfs")
     parser.add_argument("--recompute", default="full")

@@ -28,6 +28,7 @@ Fetch: TypeAlias = Callable[[], torch.Tensor]
 """Waits for a started fetch and gives the tensor on the device."""
 _POPULATE_READ, _POPULATE_WRITE = 22, 23
 _WRITE_AND_WAIT = 7
+_TRIM_BYTES = 2**26
 _LOST_WRITES = (errno.EIO, errno.ENOSPC, errno.EDQUOT)
 _DISKS: "weakref.WeakSet[DiskStore]" = weakref.WeakSet()
 
@@ -141,7 +142,7 @@ class DiskStore(Store):
         if sys.platform != "linux":
             raise AutoparError("offload='disk' needs Linux. Use offload='cpu'.")
         self._folder = os.path.expanduser(folder or tempfile.gettempdir())
-        self._wanted_bytes = 0
+        self._wanted_bytes = self._untrimmed_bytes = 0
         with self._explained():
             os.makedirs(self._folder, 0o700, exist_ok=True)
             with tempfile.TemporaryFile(prefix="autopar-", dir=self._folder) as file:
@@ -200,9 +201,17 @@ class DiskStore(Store):
                 while left:
                     count = os.pwrite(self._descriptor, left, offset)
                     left, offset = left[count:], offset + count
+            self._trim(dense.nbytes)
         elif not home.is_set_to(value.to(home.device)):
             home.data.copy_(value)
         self.release(home)
+
+    def _trim(self, evicted_bytes: int) -> None:
+        """Glibc keeps the memory of evicted tensors, and small allocations break it up so that it is not used again."""
+        self._untrimmed_bytes += evicted_bytes
+        if self.is_mapped and self._untrimmed_bytes >= _TRIM_BYTES and hasattr(_libc(), "malloc_trim"):
+            self._untrimmed_bytes = 0
+            _libc().malloc_trim(0)
 
     def release(self, home: torch.Tensor) -> None:
         if pages := self._pages(home):

@@ -66,7 +66,7 @@ def two_optimizers(run):
     train(run, adamw, max_norm=0.1)
 
 
-QUICK = [("zero0", "disk"), ("zero1", "cpu"), ("zero2 even", "disk"), ("zero3", "cpu"), ("sequence", "disk")]
+QUICK = [("zero2 even", "disk"), ("zero3", "cpu"), ("sequence", "disk")]
 
 
 @pytest.mark.parametrize(("name", "tier"), sweep(product(STRATEGIES, TIERS), QUICK))
@@ -80,7 +80,7 @@ def test_offload_composes_with_replicas(ranks, zero, tier):
     ranks.run(4, check_training, STACK, {"zero": zero, "shard_size": 2, "offload": tier}, two_optimizers)
 
 
-@pytest.mark.parametrize(("zero", "tier"), sweep(product(range(4), TIERS), [(0, "cpu"), (3, "disk")]))
+@pytest.mark.parametrize(("zero", "tier"), sweep(product(range(4), TIERS), [(0, "cpu")]))
 def test_shared_frozen_and_unused_weights_under_full_recompute(ranks, zero, tier):
     ranks.run(2, check_training, Twice, {"zero": zero, "offload": tier, "recompute": "full"}, two_optimizers)
 
@@ -105,7 +105,7 @@ def several_backwards(run):
         run.update(optimizer, set_to_none=step != 1)
 
 
-@pytest.mark.parametrize(("zero", "tier"), sweep(product(range(4), TIERS), [(0, "disk"), (1, "disk"), (2, "cpu")]))
+@pytest.mark.parametrize(("zero", "tier"), sweep(product(range(4), TIERS), [(0, "disk"), (1, "cpu")]))
 def test_several_backwards_per_step(ranks, zero, tier):
     ranks.run(2, check_training, STACK, {"zero": zero, "offload": tier}, several_backwards)
 
@@ -163,7 +163,7 @@ OPTIMIZERS = {
 
 @pytest.mark.parametrize(
     ("name", "zero", "tier"),
-    sweep(product(OPTIMIZERS, (0, 2), TIERS), [("counting", 0, "disk"), ("fused", 2, "disk"), ("adagrad", 0, "cpu")]),
+    sweep(product(OPTIMIZERS, (0, 2), TIERS), [("counting", 0, "disk"), ("fused", 2, "disk")]),
 )
 def test_optimizers_hooks_schedulers_and_saved_state_see_one_step(ranks, name, zero, tier):
     ranks.run(2, check_training, STACK, {"zero": zero, "offload": tier}, watched, make=OPTIMIZERS[name])

@@ -43,7 +43,7 @@ def offloaded_names(model):
     return {each.name for i, each in enumerate(weights.described) if weights.partition.places[i][0].offload}
 
 
-@pytest.mark.parametrize("layout", sweep(LAYOUTS, ["zero0"]))
+@pytest.mark.parametrize("layout", sweep(LAYOUTS, []))
 def test_the_smallest_budget_that_a_refusal_names_is_met(ranks, layout):
     """Host buffers are outside torch's allocator, which thus sees what a GPU's would."""
     world, fields = LAYOUTS[layout]
