@@ -41,7 +41,7 @@ def sharding_partition(program: Program, context: Context) -> Program:
     return replace(program, graph=builder.graph, partition=partition)
 
 
-def choose_partition(program: Program, context: Context) -> Partition:
+def choose_partition(program: Program, context: Context, explain: bool = True) -> Partition:
     kind = context.strategy.partition
     kinds = ["construction", "even"] if kind == "auto" else [kind]
     if program.mesh.shard == 1:
@@ -50,6 +50,8 @@ def choose_partition(program: Program, context: Context) -> Partition:
         partition = _whole(program, context, kinds[0])
     if kind == "even" or (kind == "auto" and partition.imbalance > UNBALANCED and context.costs.optimizer.elementwise):
         partition = _even(program, context)
+    if not explain:
+        return partition
     baselines = [_whole(program, context, each) for each in ("construction", "greedy") if each != partition.kind]
     context.record("partition", _summary(partition), "; ".join(map(_summary, baselines)))
     return partition
@@ -104,8 +106,9 @@ def _whole(program: Program, context: Context, kind: str) -> Partition:
 def _even(program: Program, context: Context) -> Partition:
     """Cut each bucket, not the model as a whole: then one reduce-scatter or all-gather serves it in place."""
 
+    groups = list(_alike(program, context, range(len(program.parameters))))
+
     def segments(limit: int) -> tuple[Segment, ...]:
-        groups = _alike(program, context, range(len(program.parameters)))
         return tuple(
             _segment(program, run, stage, None) for stage, alike in groups for run in runs_within(program, alike, limit)
         )

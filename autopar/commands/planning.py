@@ -1,5 +1,6 @@
 """`autopar plan`, `autopar estimate` and `autopar dump`."""
 
+import gc
 import json
 from collections.abc import Sequence
 from dataclasses import replace
@@ -147,6 +148,7 @@ def _estimator(
             f"{format_bytes(cluster.device.memory_bytes)}. Give a smaller --memory-budget, or another cluster."
         )
     built, inputs = load_model(model, 1, seq_len, with_weights=False)
+    gc.freeze()  # A search makes many objects, and each full collection would walk all of torch's as well.
     return estimator_for(
         built, at_length(built, inputs, seq_len) if seq_len else inputs, cluster, strategy, global_batch
     )

@@ -18,7 +18,7 @@ from autopar.planner.stages import LocalWork, StageTiming
 class Placement:
     def __init__(self, program: Program, context: Context, profile: ExecutionProfile) -> None:
         """`program` has all the parameters and no nodes."""
-        self.partition = choose_partition(program, context)
+        self.partition = choose_partition(program, context, explain=False)
         self.program, self.profile, self._context = replace(program, partition=self.partition), profile, context
         self._states: dict[int, dict[int, ModelState]] = {}
         self._held: dict[int, Partition] = {}

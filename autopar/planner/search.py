@@ -11,8 +11,8 @@ from autopar.planner.candidates import MODES, Candidate, candidates, meshes
 from autopar.planner.estimator import Estimate, Estimator
 from autopar.strategy import Strategy, compute_dtype, offload_tiers
 
-_MOST_FOR_COMPARISON = 60
-_MOST_ESTIMATES = 120
+_MOST_FOR_COMPARISON = 40
+_MOST_ESTIMATES = 80
 """Once a plan fits. Candidates come in the order of their bounds, so those left out are the least likely to win."""
 _FAMILIES = (("tp", "sequence_parallel", "zero"), ("pp",))
 """Each value of these fields keeps its own best, so that the table can show why the obvious alternatives lose."""
