@@ -76,9 +76,9 @@ def test_base_keeps_what_the_file_does_not_set(file, memory):
 
 
 @pytest.mark.parametrize("rate", ["450 GB/s", "450GBps", "3600 Gb/s", "3.6 tbps", "3600 GBIT/S", "4.5e11"])
-def test_data_sheet_bandwidth_is_discounted_as_in_the_preset(file, rate):
+def test_data_sheet_bandwidth_is_discounted(file, rate):
     link = Cluster.load(file(f'{BASE}within_node.bandwidth = "{rate}"')).within_node
-    assert link.bytes_per_second == pytest.approx(Cluster.load("h100").within_node.bytes_per_second)
+    assert link.bytes_per_second == pytest.approx(0.77 * 450e9)
 
 
 @pytest.mark.parametrize(
