@@ -7,15 +7,17 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
+from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
     FakeTensor,
     FakeTensorMode,
+    in_kernel_invocation_manager,
     unset_fake_temporarily,
 )
+from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDependentSymNode, ShapeEnv
 from torch.nn.modules.transformer import _detect_is_causal_mask
 from torch.utils import _pytree as pytree
@@ -32,6 +34,7 @@ __all__ = [
     "OpOverload",
     "PythonReferenceAnalysis",
     "ShapeEnv",
+    "SymNode",
     "TorchDispatchMode",
     "pytree",
     "sympy_interp",
@@ -42,6 +45,7 @@ OpOverload = torch._ops.OpOverload
 DATA_DEPENDENT_ERRORS = (GuardOnDataDependentSymNode, DataDependentOutputException, DynamicOutputShapeException)
 without_torch_function = torch._C.DisableTorchFunctionSubclass
 no_torch_function: Any = torch._C._disabled_torch_function_impl
+guards_are_suppressed = ShapeEnv._suppress_guards_tls
 CAUSAL_MASK_CHECK = _detect_is_causal_mask.__code__
 
 
@@ -87,6 +91,25 @@ def new_size(shape_env: ShapeEnv, name: str, hint: int) -> torch.SymInt:
     size = shape_env.create_symintnode(symbol, hint=hint, source=source)
     assert isinstance(size, torch.SymInt)
     return size
+
+
+def fake_like(
+    mode: FakeTensorMode, shape: Any, stride: Any, offset: Any, dtype: torch.dtype, device: torch.device, base: Any
+) -> FakeTensor:
+    """A fake tensor that no op has to work out. With a `base`, it shares that one's storage."""
+    assert mode.shape_env
+    storage = None if base is None else base.untyped_storage()
+    with in_kernel_invocation_manager(mode), no_python_dispatcher(), mode.shape_env.suppress_guards():
+        if storage is None:
+            meta = torch.empty_strided(shape, stride, dtype=dtype, device="meta")
+        else:
+            meta = torch.empty(0, dtype=dtype, device="meta").set_(storage, offset, shape, stride)
+    return FakeTensor(mode, meta, device)
+
+
+def raw_expression(node: SymNode) -> Any:
+    """Before what the trace has learnt since, such as that two sizes are equal, is substituted."""
+    return node._expr
 
 
 def latest_autograd_node_number() -> int:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from autopar.capture.fake_ops import FakeOps
 from autopar.capture.recorder import Record, Recorder, Tape, map_arguments
 from autopar.ir import ops
 from autopar.ir.facts import Facts
@@ -20,8 +21,8 @@ def mutates(records: list[Record]) -> bool:
 class _Replay(Tape):
     """Torch's functionalisation ends by copying into each input that changed; this tape takes those copies over."""
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, fake_ops: FakeOps) -> None:
+        super().__init__(fake_ops)
         self.homes: dict[int, Record] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -37,7 +38,7 @@ class _Replay(Tape):
 
 def functionalise(recorder: Recorder) -> tuple[list[Record], dict[Any, Any]]:
     """The new records, and the symbol that each data-dependent size of the first recording has in them."""
-    tape = _Replay()
+    tape = _Replay(recorder.fake_ops)
     values: dict[Record, Any] = {}
     renamed: dict[Any, Any] = {}
     for record, fake in recorder.fakes.items():

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from autopar.capture.fake_ops import FakeOps
 from autopar.capture.user_code import is_model_code
 from autopar.errors import CaptureError
 from autopar.ir.facts import Facts, Origin, TensorType
@@ -66,8 +67,9 @@ def _memory_of(tensor: torch.Tensor) -> tuple[Any, ...]:
 class Tape(TorchDispatchMode):
     """Appends a record for every op, with the facts in `current`."""
 
-    def __init__(self) -> None:
+    def __init__(self, fake_ops: FakeOps) -> None:
         super().__init__()
+        self.fake_ops = fake_ops
         self.records: list[Record] = []
         self.current = Facts()
         self.draw: int | None = None
@@ -104,7 +106,7 @@ class Tape(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        out = func(*args, **kwargs)
+        out = self.fake_ops.run(func, args, kwargs)
         if func.namespace not in ("prim", "profiler"):
             self._record(func, args, kwargs, out)
         return out
@@ -131,8 +133,8 @@ def _is_causal_mask_check(func: Any, frame: FrameType) -> bool:
 class Recorder(Tape):
     """A tape for running the model itself: it works out the facts, and adopts real tensors that turn up."""
 
-    def __init__(self, model: nn.Module, first_constant: int) -> None:
-        super().__init__()
+    def __init__(self, model: nn.Module, first_constant: int, fake_ops: FakeOps) -> None:
+        super().__init__(fake_ops)
         self.constants: list[torch.Tensor] = []
         self.fakes: dict[Record, torch.Tensor] = {}
         self._first_constant = first_constant
@@ -207,7 +209,7 @@ class Recorder(Tape):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.namespace == "prim":
-            return func(*args, **(kwargs or {}))
+            return self.fake_ops.run(func, args, kwargs or {})
         self._locate(sys._getframe(1))
         if func.namespace == "c10d":
             raise CaptureError(

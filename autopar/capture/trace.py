@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from autopar.capture.call import Call
+from autopar.capture.fake_ops import FakeOps
 from autopar.capture.functionalise import functionalise, mutates
 from autopar.capture.graph import build_graph
 from autopar.capture.nesting import (
@@ -27,12 +28,13 @@ from autopar.capture.python_state import PythonState
 from autopar.capture.randomness import Generators
 from autopar.capture.recorder import Recorder
 from autopar.capture.simplify import simplify
+from autopar.capture.sizes import SymbolicSizes
 from autopar.capture.user_code import is_model_code, is_users
 from autopar.errors import AutoparError, CaptureError
 from autopar.ir import ops
 from autopar.ir.facts import Facts, Origin, facts
 from autopar.ir.program import Parameter, Program, Symbol
-from autopar.torch_private import DATA_DEPENDENT_ERRORS, FakeTensorMode, ShapeEnv, new_size, tracing
+from autopar.torch_private import DATA_DEPENDENT_ERRORS, FakeTensorMode, ShapeEnv, tracing
 
 _REMEMBERED_SHAPES = 4096
 
@@ -166,8 +168,10 @@ def _refusal(error: Exception) -> CaptureError:
 class _Attempt:
     def __init__(self, model: nn.Module, call: Call, device: torch.device, symbolic: set[tuple[int, int]]) -> None:
         self.model, self.call, self.device, self.symbolic = model, call, device, symbolic
-        self.shape_env = ShapeEnv(duck_shape=False)
-        self.recorder = Recorder(model, first_constant=len(call.tensors))
+        self.symbolic_sizes = SymbolicSizes()
+        self.shape_env = self.symbolic_sizes.shape_env
+        self.mode = FakeTensorMode(shape_env=self.shape_env, allow_non_fake_inputs=True)
+        self.recorder = Recorder(model, len(call.tensors), FakeOps(self.mode))
         self.buffers = set(map(id, model.buffers()))
         self.fakes: dict[int, torch.Tensor] = {}
         self.leaves: dict[Origin, torch.Tensor] = {}
@@ -178,10 +182,9 @@ class _Attempt:
 
     def run(self) -> Trace:
         call, recorder = self.call, self.recorder
-        mode = FakeTensorMode(shape_env=self.shape_env, allow_non_fake_inputs=True)
         grad = torch.set_grad_enabled
         enabled = torch.is_grad_enabled()
-        with torch.random.fork_rng(devices=[]), torch.inference_mode(False), grad(enabled), tracing(mode):
+        with torch.random.fork_rng(devices=[]), torch.inference_mode(False), grad(enabled), tracing(self.mode):
             self._make_fakes()
             with call.state.substituted(lambda tensor: self.fakes[id(tensor)]), recorder:
                 outcome, results = self._forward()
@@ -222,7 +225,7 @@ class _Attempt:
             stem = ("batch", "seq", "size")[min(dim, 2)]
             taken = sum(name.startswith(stem) for name in self.symbols)
             name = self._symbol_names[dim, size] = f"{stem}{taken + 1}" if taken else stem
-            self.symbols[name] = (new_size(self.shape_env, name, size), tensor, dim)
+            self.symbols[name] = (self.symbolic_sizes.new(name, size), tensor, dim)
         return self._symbol_names[dim, size]
 
     def _make_fake(self, real: torch.Tensor, shape: Sequence[Any], origin: Origin, name: str, layout: Any) -> None:

@@ -1,0 +1,85 @@
+"""Symbolic sizes that remember their arithmetic.
+
+Torch works out every stride and contiguity of every fake tensor anew in sympy, which is most of a trace's time,
+although a model has only a few dozen distinct sizes.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from autopar.torch_private import ShapeEnv, SymNode, guards_are_suppressed, new_size, raw_expression
+
+_ARITHMETIC = ("add", "sub", "mul", "mod", "int_floordiv", "floordiv", "sym_min", "sym_max", "sym_and", "sym_or")
+_COMPARISONS = ("eq", "ne", "gt", "lt", "le", "ge", "sym_not")
+_WRAPPERS = ("wrap_int", "wrap_bool")
+_GUARDS = ("guard_bool", "expect_true", "guard_or_false", "guard_or_true", "guard_size_oblivious")
+
+
+class _Size(SymNode):
+    """There is one for each expression of a trace. Sizes that depend on data stay torch's own."""
+
+    known: dict[Any, Any]
+    family: dict[Any, "_Size"]
+
+    def adopt(self, node: Any) -> Any:
+        if type(node) is not SymNode or not node.has_hint():
+            return node
+        key = (raw_expression(node), node.pytype, node.constant)
+        if key not in self.family:
+            self.family[key] = _remembering(node, self.family)
+        return self.family[key]
+
+    def maybe_as_int(self) -> int | None:
+        expression = raw_expression(self)
+        if expression.is_Integer:
+            return int(expression)
+        return super().maybe_as_int() if self.shape_env and self.shape_env.replacements else None
+
+
+def _remembering(node: Any, family: dict[Any, _Size]) -> _Size:
+    node.__class__, node.known, node.family = _Size, {}, family
+    return node
+
+
+def _computed_once(name: str) -> Callable[..., Any]:
+    compute = getattr(SymNode, name)
+
+    def method(self: _Size, *operands: Any) -> Any:
+        if (found := self.known.get((name, *operands))) is None:
+            found = self.adopt(compute(self, *operands))
+            if type(found) is _Size:
+                self.known[name, *operands] = found
+        return found
+
+    return method
+
+
+def _guarded_once(name: str) -> Callable[..., Any]:
+    """A guard stays on record, unless it was suppressed when it was first asked for."""
+    compute = getattr(SymNode, name)
+
+    def method(self: _Size, file: str, line: int) -> Any:
+        if (key := (name, guards_are_suppressed())) not in self.known:
+            self.known[key] = compute(self, file, line)
+        return self.known[key]
+
+    return method
+
+
+for _name in (*_ARITHMETIC, *_COMPARISONS, *_WRAPPERS):
+    setattr(_Size, _name, _computed_once(_name))
+for _name in _GUARDS:
+    setattr(_Size, _name, _guarded_once(_name))
+
+
+class SymbolicSizes:
+    def __init__(self) -> None:
+        self.shape_env = ShapeEnv(duck_shape=False)
+        self._family: dict[Any, _Size] = {}
+
+    def new(self, name: str, hint: int) -> torch.SymInt:
+        size = new_size(self.shape_env, name, hint)
+        _remembering(size.node, self._family)
+        return size
