@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from autopar.engine import Engine
 from autopar.errors import AutoparError
+from autopar.generation import served
 from autopar.micro_batches import train_step
 from autopar.pipelining import Pipeline
 from autopar.runtime.sharded_tensor import ShardedTensor
@@ -39,7 +40,8 @@ class ParallelModule(nn.Module):
     def __getattr__(self, name: str) -> Any:
         if "_engine" not in vars(self):
             raise AttributeError(name)
-        return getattr(self._engine.model, name)
+        found = getattr(self._engine.model, name)
+        return served(self._engine, found) if name == "generate" else found
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self):

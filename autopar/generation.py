@@ -1,0 +1,59 @@
+"""`model.generate`: the model's own method, with its cache and its search, on weights that are not whole."""
+
+import zlib
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import wraps
+from typing import Any
+
+import torch
+
+from autopar.capture.nesting import SCALARS
+from autopar.engine import Engine
+from autopar.errors import OutOfStepError
+from autopar.ir.mesh import Axis
+from autopar.runtime.batch_check import BatchCheck
+from autopar.runtime.eager_weights import EagerWeights, needs_serving
+from autopar.runtime.weight_service import WeightService
+from autopar.runtime.world import World
+from autopar.strategy import compute_dtype
+from autopar.torch_private import pytree
+
+_REPLICA: tuple[Axis, ...] = ("tp", "pp")
+
+
+def served(engine: Engine, generate: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(generate)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        low = compute_dtype(engine.resolution.strategy)
+        with torch.no_grad(), torch.autocast(engine.world.device.type, low) if low else nullcontext():
+            if not needs_serving(engine.weights):
+                return generate(*args, **kwargs)
+            engine.session.refresh_working_copies()
+            engine.weights.flush()
+            service = WeightService(engine.session)
+            try:
+                _decode_as_one(engine.world, pytree.tree_leaves((args, kwargs)))
+                with EagerWeights(engine.weights, service):
+                    output = generate(*args, **kwargs)
+            except OutOfStepError:
+                raise
+            except Exception:
+                service.serve_the_others()
+                raise
+            service.serve_the_others()
+            return output
+
+    return run
+
+
+def _decode_as_one(world: World, arguments: list[Any]) -> None:
+    """The ranks of a replica compute each token together, so they need one prompt and one stream of random numbers."""
+    settings = zlib.crc32(repr([each for each in arguments if isinstance(each, SCALARS)]).encode())
+    generators = [torch.default_generator]
+    generators += [torch.cuda.default_generators[world.device.index]] if world.device.type == "cuda" else []
+    for axis in (each for each in _REPLICA if world.mesh.size(each) > 1):
+        BatchCheck(world, axis)([each for each in arguments if isinstance(each, torch.Tensor)], settings)
+        for generator in generators:
+            world.broadcast(state := generator.get_state(), axis)
+            generator.set_state(state)
