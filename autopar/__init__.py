@@ -3,6 +3,7 @@
 from autopar.compiler import compile
 from autopar.cost_models.hardware import Cluster
 from autopar.errors import AutoparError
+from autopar.loading.pretrained import from_pretrained
 from autopar.parallel_module import ParallelModule, full_state_dict
 from autopar.passes.user_pass.definition import Pass
 from autopar.planner.api import Plan, estimate, plan
@@ -18,6 +19,7 @@ __all__ = [
     "Strategy",
     "compile",
     "estimate",
+    "from_pretrained",
     "full_state_dict",
     "plan",
     "verify",

@@ -24,6 +24,8 @@ from autopar.engine import Engine, refuse_parameter_hooks, refuse_weight_updates
 from autopar.errors import AutoparError, OutOfStepError, StrategyError
 from autopar.ir.mesh import Axis
 from autopar.ir.program import Program
+from autopar.loading.materialise import Source
+from autopar.loading.slots import slots_of
 from autopar.micro_batches import split_batch
 from autopar.parallel_module import ParallelModule
 from autopar.passes.order import PASSES, Outcome
@@ -52,6 +54,7 @@ def compile(
     model: nn.Module,
     strategy: Strategy | Planned | dict[str, Any] | str | os.PathLike[str] = "auto",
     *,
+    weights: str | os.PathLike[str] | None = None,
     example_inputs: Any = None,
     cluster: Cluster | str | os.PathLike[str] | None = None,
     mesh: DeviceMesh | None = None,
@@ -64,12 +67,11 @@ def compile(
     `example_inputs` is a tensor, a tuple of arguments or a dict of keywords; without it the trace waits for the first
     call. `cluster` is the hardware that decisions are priced on, by default this job's. `mesh` picks the ranks, by
     default all. `timeout` is how many seconds a rank waits for the others. If this raises, the model is untouched.
-    `passes` are your own graph transformations.
+    `passes` are your own graph transformations. `weights` is a hub name, or a folder or file of safetensors, to load
+    shard by shard. Tensors on the meta device get their values from there, or else from the model's initialisers.
     """
-    if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 0 < timeout < 1e9:
-        raise AutoparError(f"timeout={timeout!r} is not valid. Give a number of seconds above zero.")
     first = next(model.parameters(), None) if isinstance(model, nn.Module) else None
-    world = World(join(None if first is None else first.device, timeout), timeout, _members(mesh))
+    world = joined_world(None if first is None else first.device, mesh, timeout)
 
     def wanted() -> Strategy:
         return with_degrees(_on_mesh(as_strategy(strategy), mesh), world.size)
@@ -80,10 +82,12 @@ def compile(
         check_overrides(wanted(), model)
         if dump_dir is not None and world.rank == 0:
             _make_folder(Path(dump_dir))
-        return _description(model, wanted()) | {f"passes[{i}]": describe_pass(each) for i, each in enumerate(passes)}
+        described = _description(model, wanted()) | {"weights": "not given" if weights is None else "given"}
+        return described | {f"passes[{i}]": describe_pass(each) for i, each in enumerate(passes)}
 
     _require_same(world.together("checking its model and strategy", describe))
-    with fp32_masters(model, wanted().precision is not None), torch.enable_grad():
+    source = Source(model, weights, world)
+    with source.buffers_in_place(), fp32_masters(model, wanted().precision is not None), torch.enable_grad():
         example = cache(lambda: _trace_example(model, example_inputs, wanted(), world))
         resolution = _decide(model, wanted(), example, cluster, world, tuple(passes), example_inputs is None)
         traced = example()
@@ -104,11 +108,17 @@ def compile(
             stages = [each.outcomes for each in fitted] or [_untraced(model, agreement)]
             agreement, fitted, placed = fit(with_resident_chunks(agreement, stages))
         stores = reserved_stores(agreement, placed, [each.program for each in fitted])
-    session = _take_over(model, placed, world, stores)
+    session = _take_over(model, placed, world, stores, source)
     engine = Engine(model, agreement, session, None if dump_dir is None else Path(dump_dir))
     if traced and fitted:
         engine.add(traced, fitted)
     return ParallelModule(engine, mesh or _device_mesh(world))
+
+
+def joined_world(device: torch.device | None, mesh: DeviceMesh | None, timeout: float) -> World:
+    if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 0 < timeout < 1e9:
+        raise AutoparError(f"timeout={timeout!r} is not valid. Give a number of seconds above zero.")
+    return World(join(device, timeout), timeout, _members(mesh))
 
 
 def _decide(
@@ -203,17 +213,20 @@ def _check_model(model: Any) -> None:
         raise AutoparError(
             "This model, or one that shares its parameters, is already compiled. Compile it once, as a whole."
         )
-    addresses: dict[int, str] = {}
+    addresses: dict[object, str] = {}
     for name, parameter in model.named_parameters():
         if type(parameter.data) is not torch.Tensor or nn.parameter.is_lazy(parameter):
             raise AutoparError(
                 f"{name} is a {type(parameter).__name__}. Compile a plain, initialised single-process model."
             )
-        if parameter.device.type not in ("cpu", "cuda"):
+        if parameter.device.type not in ("cpu", "cuda", "meta"):
             raise AutoparError(
-                f"{name} is on the {parameter.device.type} device. Build the model on the CPU or a CUDA GPU."
+                f"{name} is on the {parameter.device.type} device. Build the model on the CPU, a CUDA GPU or meta."
             )
-        if parameter.numel() and (twin := addresses.setdefault(parameter.data_ptr(), name)) != name:
+        address = (
+            (id(parameter.untyped_storage()), parameter.storage_offset()) if parameter.is_meta else parameter.data_ptr()
+        )
+        if parameter.numel() and (twin := addresses.setdefault(address, name)) != name:
             raise AutoparError(
                 f"{name} and {twin} are two parameters over one storage. Tie them by assigning one to the other."
             )
@@ -227,6 +240,7 @@ def _description(model: nn.Module, strategy: Strategy) -> dict[str, Any]:
             f"{list(each.shape)} {each.dtype} requires_grad={each.trainable} (number {position})"
         )
     described |= {f"buffer {name}": f"{list(each.shape)} {each.dtype}" for name, each in model.named_buffers()}
+    described |= {f"the device of {slot.name}": "meta" for slot in slots_of(model) if slot.tensor.is_meta}
     return described | {f"module {name or '(the model)'}": type(each).__name__ for name, each in model.named_modules()}
 
 
@@ -271,7 +285,7 @@ def _trace_example(model: nn.Module, example_inputs: Any, strategy: Strategy, wo
     return traced
 
 
-def _take_over(model: nn.Module, placed: Program, world: World, stores: dict[str, Store]) -> Session:
+def _take_over(model: nn.Module, placed: Program, world: World, stores: dict[str, Store], source: Source) -> Session:
     partition = placed.partition
     assert partition
     if partition.imbalance > UNBALANCED and world.rank == 0:
@@ -280,7 +294,7 @@ def _take_over(model: nn.Module, placed: Program, world: World, stores: dict[str
             'With an elementwise optimizer such as AdamW, use partition="even".',
             stacklevel=3,
         )
-    weights = Weights(model, describe_parameters(model), placed, world, stores)
+    weights = Weights(model, describe_parameters(model), placed, world, stores, source.whole)
     with torch.no_grad():
         for buffer in model.buffers():
             buffer.data = buffer.to(world.device)

@@ -108,7 +108,7 @@ def _from_config(reference: str, length: int, with_weights: bool) -> nn.Module:
         else:
             config = transformers.AutoConfig.from_pretrained(reference, trust_remote_code=False)
         with torch.device("cpu" if with_weights else "meta"):
-            return _model_class(transformers, config)(config).float().train()
+            return usual_model_class(transformers, config)(config).float().train()
     except Exception as error:
         raise AutoparError(
             f"{reference} is not file.py:factory, a preset ({', '.join(PRESETS)}) or a config that "
@@ -117,7 +117,7 @@ def _from_config(reference: str, length: int, with_weights: bool) -> nn.Module:
         ) from error
 
 
-def _model_class(transformers: Any, config: Any) -> Any:
+def usual_model_class(transformers: Any, config: Any) -> Any:
     """The architecture that the config names, or else the usual one to train."""
     for name in config.architectures or ():
         named = getattr(transformers, name, None)

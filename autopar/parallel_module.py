@@ -1,6 +1,7 @@
 """What `compile` returns."""
 
 import functools
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn, Self
@@ -12,6 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from autopar.engine import Engine
 from autopar.errors import AutoparError
 from autopar.generation import served
+from autopar.loading.export import export
 from autopar.micro_batches import train_step
 from autopar.pipelining import Pipeline
 from autopar.runtime.sharded_tensor import ShardedTensor
@@ -126,6 +128,24 @@ class ParallelModule(nn.Module):
         micro-batch's mean loss, by default the output's own. `scaler` is a `torch.amp.GradScaler`.
         """
         return train_step(self, batch, loss_fn, scaler)
+
+    def save_pretrained(
+        self, save_directory: str | os.PathLike[str], *, max_shard_size: int | str = "5GB", **others: Any
+    ) -> None:
+        """Write what transformers loads, or a peft model's adapters, one tensor at a time. Every rank must call it.
+
+        Given a whole `state_dict=`, it is the original model's method instead, and talks to no other rank.
+        """
+        model: Any = self._engine.model
+        if others.get("state_dict") is not None:
+            model.save_pretrained(save_directory, max_shard_size=max_shard_size, **others)
+        elif others.keys() - {"state_dict"}:
+            raise AutoparError(
+                f"save_pretrained takes {', '.join(others)} only with state_dict=autopar.full_state_dict(model). "
+                "Otherwise give just a folder and max_shard_size, on all ranks."
+            )
+        else:
+            export(model, self._engine.world, save_directory, max_shard_size)
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:

@@ -153,6 +153,12 @@ def step_without_hooks(optimizer: torch.optim.Optimizer, frame: Any, args: Any, 
         optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks = hooks
 
 
+def written_arguments(func: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
+    given = dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | kwargs
+    names = (each.name for each in func._schema.arguments if each.alias_info and each.alias_info.is_write)
+    return pytree.tree_leaves([given[name] for name in names])
+
+
 def edit_count(tensor: torch.Tensor | None) -> int:
     """Grows with each in-place op."""
     return 0 if tensor is None else tensor._version

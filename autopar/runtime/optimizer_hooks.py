@@ -93,7 +93,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any
         _swap_back(optimizer, tracked)  # The previous step raised.
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     if any(id(parameter) in RETIRED for parameter in parameters):
-        raise AutoparError("This optimizer holds parameters that sharding has replaced. Make it after autopar.compile.")
+        raise AutoparError("This optimizer holds parameters that compile has replaced. Make it after autopar.compile.")
     sessions = list({id(each): each for p in parameters if (each := _SESSIONS.get(id(p)))}.values())
     if not sessions:
         return None

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from autopar.errors import AutoparError
 from autopar.runtime.offload_store import release
 from autopar.runtime.placement import Placement
-from autopar.torch_private import no_torch_function, pytree, without_torch_function, wrapper_tensor
+from autopar.torch_private import no_torch_function, pytree, without_torch_function, wrapper_tensor, written_arguments
 
 aten = torch.ops.aten
 _LOCAL = {"copy_", "fill_", "zero_", "_to_copy", "empty_like", "zeros_like", "ones_like", "full_like", "masked_fill_"}
@@ -23,8 +23,8 @@ _LOCAL |= {"lerp_", "clamp_", "nan_to_num_", "clamp_min_", "clamp_max_", "eq", "
 _CONSTANT = {"detach", "empty_like", "zeros_like", "ones_like", "full_like"}
 _VERSIONS = itertools.count()
 _PART_ONLY = (
-    "A sharded tensor holds one rank's part only. Save autopar.full_state_dict(model) instead; "
-    "save_pretrained takes it as state_dict=."
+    "A sharded tensor holds one rank's part only. Call save_pretrained on the compiled model, on all ranks, "
+    "or save autopar.full_state_dict(model)."
 )
 
 
@@ -245,18 +245,12 @@ def _dispatch(func: Any, args: Any, kwargs: Any) -> Any:
         return _unscale(*args)
     if func.is_view:
         return _view(func, args, kwargs)
-    written = _written(func, args, kwargs)
+    written = written_arguments(func, args, kwargs)
     lead = next((each for each in written or tensors if isinstance(each, ShardedTensor)), None)
     elementwise = torch.Tag.pointwise in func.tags or name in _LOCAL
     if elementwise and lead is not None and torch.broadcast_shapes(*(each.shape for each in tensors)) == lead.shape:
         return _locally(func, args, kwargs, lead.shard.placement, written)
     return _gathered(func, args, kwargs, written)
-
-
-def _written(func: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
-    given = dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | kwargs
-    names = (each.name for each in func._schema.arguments if each.alias_info and each.alias_info.is_write)
-    return pytree.tree_leaves([given[name] for name in names])
 
 
 def _locally(func: Any, args: Any, kwargs: Any, placement: Placement, written: list[Any]) -> Any:

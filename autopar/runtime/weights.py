@@ -1,7 +1,7 @@
 """The model's parameters on this rank, in flat segments."""
 
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 import torch
@@ -15,7 +15,7 @@ from autopar.runtime.sharded_tensor import Shard, ShardedParameter, ShardedTenso
 from autopar.runtime.world import World
 
 RETIRED: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
-"""By id, the parameters that sharded ones have replaced. An optimizer that holds one would train nothing."""
+"""By id, the parameters that `compile` has replaced. An optimizer that holds one would train nothing."""
 
 
 class Weights:
@@ -26,8 +26,9 @@ class Weights:
         program: Program,
         world: World,
         stores: Mapping[str, Store],
+        whole: Callable[[torch.Tensor], torch.Tensor],
     ) -> None:
-        """Take over the model's parameters one at a time, with rank 0's values, and put them where `program` says."""
+        """Take over the model's parameters one at a time, with `whole`'s values, and put them where `program` says."""
         assert program.partition
         partition, self.stores = program.partition, stores
         self.partition, self.world, self.described, self.splits = partition, world, described, program.splits
@@ -53,7 +54,7 @@ class Weights:
                 self._working[id(segment)] = self._zeros(segment, numel, segment.working_dtype)
             for slot in segment.bucket.slots:
                 original = self.parameters[slot.parameter]
-                self.parameters[slot.parameter] = placed = self._place(original, segment, slot)
+                self.parameters[slot.parameter] = placed = self._place(original, whole(original), segment, slot)
                 for module, name in homes[id(original)]:
                     module._parameters[name] = placed
             self.release(segment)
@@ -117,18 +118,20 @@ class Weights:
         span = self._span(segment)
         return self._flats[id(segment)][max(slot.start - span.start, 0) : max(slot.stop - span.start, 0)]
 
-    def _place(self, original: nn.Parameter, segment: Segment, slot: Slot) -> nn.Parameter:
+    def _place(self, original: nn.Parameter, whole: torch.Tensor, segment: Segment, slot: Slot) -> nn.Parameter:
         placement = self.ownership[slot.parameter] if segment.shards_masters else self._slice(slot.parameter)
-        whole = original.detach().to(self.world.device).contiguous()
-        self.world.broadcast(whole)
         original.grad = None
         local = placement.take(whole) if placement.axes else whole
         if segment.stage or segment.offload:
             local = self._home(slot.parameter).view(local.shape).copy_(local)
-        if not placement.axes:
+        if not placement.axes and not original.is_meta:
             original.data = local
             return original
-        placed = ShardedParameter(Shard(local, placement)).requires_grad_(original.requires_grad)
+        if placement.axes:
+            placed = ShardedParameter(Shard(local, placement)).requires_grad_(original.requires_grad)
+        else:
+            # Through `.data`, so that it does not share its count of edits with the rest of its segment.
+            placed = nn.Parameter(local.data, original.requires_grad)
         vars(placed).update(vars(original))
         original.data = original.new_empty(0)
         RETIRED[id(original)] = original

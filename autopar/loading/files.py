@@ -1,0 +1,208 @@
+"""Find safetensors files, and read or write them one tensor at a time.
+
+Nothing is mapped, since the pages of a mapped file would count as the rank's memory until it is closed.
+"""
+
+import json
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from autopar.errors import AutoparError
+
+WEIGHTS = "model.safetensors"
+INDEX = f"{WEIGHTS}.index.json"
+_DTYPES = {
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "U16": torch.uint16,
+    "U32": torch.uint32,
+    "U64": torch.uint64,
+    "I8": torch.int8,
+    "I16": torch.int16,
+    "I32": torch.int32,
+    "I64": torch.int64,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+    "C64": torch.complex64,
+}
+_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+_NO_PICKLES = "Pickles such as pytorch_model.bin are never read: convert one that you trust to safetensors."
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A tensor in a file."""
+
+    file: Path
+    key: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    offset: int
+
+    def outline(self) -> torch.Tensor:
+        return torch.empty(self.shape, dtype=self.dtype, device="meta")
+
+    def read(self) -> torch.Tensor:
+        data = torch.empty(math.prod(self.shape) * self.dtype.itemsize, dtype=torch.uint8, device="cpu")
+        with self.file.open("rb") as file:
+            file.seek(self.offset)
+            if file.readinto(data.numpy().data) != len(data):
+                raise AutoparError(f"{self.file} was cut short while {self.key} was read. Load a finished copy.")
+        return data.view(self.dtype).view(self.shape)
+
+
+def locate(source: Any, extras: tuple[str, ...] = ()) -> Path:
+    """The local file or folder. From the hub come the safetensors, and those `extras` that exist."""
+    if not isinstance(source, str | os.PathLike) or not os.fspath(source):
+        raise AutoparError(
+            f"Weights come from a hub name, a folder or a safetensors file, not from {source!r:.60}. "
+            "A state dict goes to load_state_dict after compile."
+        )
+    if (path := Path(source).expanduser()).exists():
+        return path
+    is_path = not isinstance(source, str) or source.startswith((".", "/", "~")) or source.count("/") > 1
+    if is_path or source.endswith((".safetensors", ".json")):
+        raise AutoparError(f"There is no file or folder {path}.")
+    return _download(source, extras)
+
+
+def _download(name: str, extras: tuple[str, ...]) -> Path:
+    try:
+        from huggingface_hub import hf_hub_download
+        from huggingface_hub.errors import EntryNotFoundError
+    except ImportError:
+        raise AutoparError(f"There is no folder {name}, and a hub name needs autopar[hf] installed.") from None
+    revision = None
+
+    def fetch(file: str) -> Path | None:
+        nonlocal revision
+        try:
+            path = Path(hf_hub_download(name, file, revision=revision))
+        except EntryNotFoundError:
+            return None
+        except Exception as error:
+            raise AutoparError(
+                f"{name} is not a folder, and the hub did not give it. Check the name and your access. "
+                f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+            ) from error
+        revision = revision or path.parent.name  # All files come from one commit.
+        return path
+
+    found = fetch(WEIGHTS) or fetch(INDEX)
+    if found is None:
+        raise AutoparError(f"{name} is not a folder, and no {WEIGHTS} of it is on the hub or cached. {_NO_PICKLES}")
+    for file in (*extras, *(sorted(set(_weight_map(found).values())) if found.name == INDEX else ())):
+        fetch(file)
+    return found.parent
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(file.read_bytes())
+    except (OSError, ValueError) as error:
+        raise AutoparError(f"{file} cannot be read as JSON ({error}). Repair it or fetch it again.") from error
+    if not isinstance(content, dict):
+        raise AutoparError(f"{file} holds a {type(content).__name__}, not a JSON object. Repair it or fetch it again.")
+    return content
+
+
+def _weight_map(index: Path) -> dict[str, str]:
+    entries = read_json(index).get("weight_map")
+    if not isinstance(entries, dict) or not all(isinstance(each, str) for each in entries.values()):
+        raise AutoparError(f'{index} has no "weight_map" from tensor names to files. Give a safetensors index.')
+    for file in entries.values():
+        if Path(file).is_absolute() or ".." in Path(file).parts:
+            raise AutoparError(f"{index} names {file}, outside its folder. Put the shards beside the index.")
+    return entries
+
+
+def catalogue(path: Path) -> dict[str, Stored]:
+    """The tensors of a safetensors file, of an index, or of a folder with either."""
+    if path.is_dir():
+        usual = [path / name for name in (WEIGHTS, INDEX) if (path / name).exists()]
+        found = usual[:1] or sorted(path.glob("*.safetensors.index.json")) or sorted(path.glob("*.safetensors"))
+        if not found:
+            raise AutoparError(f"{path} has no {WEIGHTS} or {INDEX}. {_NO_PICKLES}")
+        if found[1:] or "-of-" in found[0].name:
+            raise AutoparError(f"{path} has {found[0].name} but no {WEIGHTS} or {INDEX}. Name one file or an index.")
+        path = found[0]
+    if path.suffix != ".json":
+        return _header(path)
+    entries = _weight_map(path)
+    headers = {file: _header(path.parent / file) for file in dict.fromkeys(entries.values())}
+    for key, file in entries.items():
+        if key not in headers[file]:
+            raise AutoparError(f"{path} puts {key} in {file}, which lacks it. Fetch the checkpoint again.")
+    return {key: headers[file][key] for key, file in entries.items()}
+
+
+def _header(path: Path) -> dict[str, Stored]:
+    try:
+        with safe_open(path, "numpy"), path.open("rb") as file:
+            length = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(length))
+    except (OSError, SafetensorError) as error:
+        way_out = "Fetch it again." if path.suffix == ".safetensors" else _NO_PICKLES
+        raise AutoparError(f"{path} is not a whole safetensors file ({error}). {way_out}") from error
+    header.pop("__metadata__", None)
+    for key, entry in header.items():
+        if entry["dtype"] not in _DTYPES:
+            raise AutoparError(f"{key} in {path} is quantised as {entry['dtype']}. Load unquantised weights.")
+    return {
+        key: Stored(path, key, tuple(entry["shape"]), _DTYPES[entry["dtype"]], 8 + length + entry["data_offsets"][0])
+        for key, entry in header.items()
+    }
+
+
+class Writer:
+    """A checkpoint whose headers are written first, so that its tensors can follow singly and in any order."""
+
+    def __init__(self, folder: Path, outlines: Mapping[str, torch.Tensor], shard_bytes: int) -> None:
+        shards: list[dict[str, torch.Tensor]] = [{}]
+        used_bytes = 0
+        for key, outline in outlines.items():
+            if outline.dtype not in _CODES:
+                raise AutoparError(f"{key} is {outline.dtype}, which is not exported. Save autopar.full_state_dict.")
+            if shards[-1] and used_bytes + outline.nbytes > shard_bytes:
+                shards.append({})
+                used_bytes = 0
+            shards[-1][key] = outline
+            used_bytes += outline.nbytes
+        self._places: dict[str, tuple[Path, int]] = {}
+        for number, shard in enumerate(shards, 1):
+            name = f"model-{number:05}-of-{len(shards):05}.safetensors" if shards[1:] else WEIGHTS
+            self._start(folder / name, shard)
+        if shards[1:]:
+            index = {
+                "metadata": {"total_size": sum(each.nbytes for each in outlines.values())},
+                "weight_map": {key: path.name for key, (path, _) in self._places.items()},
+            }
+            (folder / INDEX).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
+
+    def _start(self, path: Path, outlines: dict[str, torch.Tensor]) -> None:
+        entries: dict[str, Any] = {}
+        end = 0
+        # The widest types go first, which aligns every tensor for readers that map the file.
+        for key, outline in sorted(outlines.items(), key=lambda item: -item[1].dtype.itemsize):
+            start, end = end, end + outline.nbytes
+            entries[key] = {"dtype": _CODES[outline.dtype], "shape": list(outline.shape), "data_offsets": [start, end]}
+        header = json.dumps({"__metadata__": {"format": "pt"}} | entries).encode()
+        header += b" " * (-len(header) % 8)
+        path.write_bytes(len(header).to_bytes(8, "little") + header)
+        self._places |= {key: (path, 8 + len(header) + entry["data_offsets"][0]) for key, entry in entries.items()}
+
+    def write(self, key: str, tensor: torch.Tensor) -> None:
+        path, offset = self._places[key]
+        if tensor.numel():
+            with path.open("r+b") as file:
+                file.seek(offset)
+                file.write(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)

@@ -1,0 +1,60 @@
+"""Recognise the models of transformers and peft without importing either, and see through peft's wrappers."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+
+
+def _is_a(value: Any, module: str, name: str) -> bool:
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
+
+
+def is_transformers(model: Any) -> bool:
+    return _is_a(model, "transformers.modeling_utils", "PreTrainedModel")
+
+
+def is_peft(model: Any) -> bool:
+    return _is_a(model, "peft.peft_model", "PeftModel")
+
+
+def is_lora_layer(module: Any) -> bool:
+    return _is_a(module, "peft.tuners.lora.layer", "LoraLayer")
+
+
+def _wrapped(module: Any) -> nn.Module:
+    if is_peft(module):
+        return _wrapped(module.get_base_model())
+    if _is_a(module, "peft.tuners.tuners_utils", "BaseTunerLayer"):
+        return _wrapped(module.get_base_layer())
+    if _is_a(module, "peft.utils.other", "AuxiliaryTrainingWrapper"):
+        return _wrapped(module.original_module)
+    return module
+
+
+@contextmanager
+def without_adapters(model: nn.Module) -> Iterator[nn.Module]:
+    """The model as it was before peft, with the names that its checkpoint and its initialisers know."""
+    children = [(each._modules, name, child) for each in model.modules() for name, child in each._modules.items()]
+    plain = [(holder, name, _wrapped(child)) for holder, name, child in children]
+    base = _wrapped(model)
+    try:
+        for holder, name, child in plain:
+            holder[name] = child
+        yield base
+    finally:
+        for holder, name, original in children:
+            holder[name] = original
+
+
+def trained_copies(model: Any) -> dict[int, int]:
+    """By id, from each tensor of peft's `modules_to_save` to the one that it is a copy of."""
+    copies = {}
+    for module in model.modules():
+        if _is_a(module, "peft.utils.other", "ModulesToSaveWrapper"):
+            originals = module.original_module.state_dict(keep_vars=True)
+            for copy in module.modules_to_save.values():
+                copies |= {id(each): id(originals[key]) for key, each in copy.state_dict(keep_vars=True).items()}
+    return copies
