@@ -8,6 +8,7 @@ from autopar.parallel_module import ParallelModule, full_state_dict
 from autopar.passes.user_pass.definition import Pass
 from autopar.planner.api import Plan, estimate, plan
 from autopar.strategy import Strategy
+from autopar.tensor_statistics import parameter_statistics
 from autopar.verification import verify
 
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "estimate",
     "from_pretrained",
     "full_state_dict",
+    "parameter_statistics",
     "plan",
     "verify",
 ]

@@ -36,7 +36,8 @@ def batch_with(valid: int, seed: int) -> dict[str, torch.Tensor]:
 
 
 def follow_the_manual(name: str, strategy: dict) -> None:
-    setup, plain_call, in_pieces = re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.S)[:3]
+    section = MANUAL.read_text().partition("## The mean over tokens")[2]
+    setup, plain_call, in_pieces = re.findall(r"```python\n(.*?)```", section, re.S)
     if name == "t5":
         setup = setup.replace("[:, 1:]", "")
     reference = ZOO[name].model()
