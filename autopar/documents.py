@@ -42,8 +42,12 @@ class Entry:
         raise StrategyError(f"{self.source}: {message}")
 
     def refuse(self, expected: str) -> NoReturn:
-        shown = "a table" if isinstance(self.value, dict | _Pairs) else _short(self.value)
+        shown = "a table" if self.is_table else _short(self.value)
         self.fail(f"{self.key or 'the content'} = {shown} is not valid. Use {expected}.")
+
+    @property
+    def is_table(self) -> bool:
+        return isinstance(self.value, dict | _Pairs)
 
     @property
     def word(self) -> str:
@@ -75,7 +79,7 @@ class Entry:
         return self.table(("version", *known))
 
     def _pairs(self) -> list[tuple[str, Any]]:
-        if not isinstance(self.value, dict | _Pairs):
+        if not self.is_table:
             self.refuse("a table of keys and values")
         return list(self.value.items() if isinstance(self.value, dict) else self.value)
 

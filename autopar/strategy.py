@@ -5,6 +5,7 @@ import fnmatch
 import math
 import numbers
 import os
+import warnings
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, Protocol, Self
@@ -12,6 +13,7 @@ from typing import Any, Literal, Protocol, Self
 import torch
 
 from autopar.cost_models.optimizers import OPTIMIZERS
+from autopar.deepspeed_config import read_deepspeed
 from autopar.documents import looks_like_path
 from autopar.errors import StrategyError
 from autopar.ir.pipeline import Timetable
@@ -118,6 +120,15 @@ class Strategy:
             self._require("offload_dir", isinstance(folder, str) and folder != "" and "\0" not in folder, "a path")
             self._require("offload_dir", "disk" in offload_tiers(self), "it with offload='disk'")
             object.__setattr__(self, "offload_dir", folder)
+
+    @classmethod
+    def from_deepspeed(cls, path: str | os.PathLike[str] | Mapping[str, Any]) -> Self:
+        """The strategy in a DeepSpeed JSON config, or in its dict. One warning names every key that is not applied."""
+        given, report = read_deepspeed(path)
+        strategy = cls(**given)
+        if report:
+            warnings.warn(report, stacklevel=2)
+        return strategy
 
     def _override(self, pattern: Any, settings: Any) -> dict[str, Any]:
         if not isinstance(pattern, str) or not isinstance(settings, Mapping):
