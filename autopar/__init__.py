@@ -1,5 +1,6 @@
 """A static-graph auto-parallel compiler for PyTorch training. What is not listed here is private."""
 
+from autopar.checkpoint import full_optimizer_state_dict, load, save
 from autopar.compiler import compile
 from autopar.cost_models.hardware import Cluster
 from autopar.errors import AutoparError
@@ -21,8 +22,11 @@ __all__ = [
     "compile",
     "estimate",
     "from_pretrained",
+    "full_optimizer_state_dict",
     "full_state_dict",
+    "load",
     "parameter_statistics",
     "plan",
+    "save",
     "verify",
 ]

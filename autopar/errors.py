@@ -19,3 +19,7 @@ class OutOfStepError(AutoparError):
 
 class VerifierError(AutoparError):
     """A pass left an ill-formed program."""
+
+
+class CheckpointError(AutoparError):
+    """A checkpoint cannot be written, is damaged, or does not fit what it is loaded into."""

@@ -26,9 +26,9 @@ from autopar.runtime.optimizer_probe import check_in_turns, check_optimizer, is_
 from autopar.runtime.placement import Placement
 from autopar.runtime.sharded_tensor import ShardedTensor, local_part
 from autopar.runtime.weights import RETIRED
-from autopar.torch_private import set_innermost_step_hooks, step_without_hooks
+from autopar.torch_private import pytree, set_innermost_step_hooks, step_without_hooks
 
-_STAMP = "autopar_shard"
+STAMP = "autopar_shard"
 """The key that says whose part a saved optimizer state is. In a parameter group, it survives `load_state_dict`."""
 
 
@@ -97,13 +97,12 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any
     sessions = list({id(each): each for p in parameters if (each := _SESSIONS.get(id(p)))}.values())
     if not sessions:
         return None
-    if tracked is None:
-        tracked = _TRACKED[optimizer] = _Tracked()
-        optimizer.register_state_dict_post_hook(_stamp)
-    if any(_STAMP in group for group in optimizer.param_groups):
-        sessions[0].gradients.world.together("checking a loaded optimizer state", lambda: _check_stamps(optimizer))
+    stamp_state_dicts(optimizer)
+    tracked = _TRACKED[optimizer]
+    if any(STAMP in group for group in optimizer.param_groups):
+        sessions[0].gradients.world.together("checking a loaded optimizer state", lambda: check_stamps(optimizer))
         for group in optimizer.param_groups:
-            group.pop(_STAMP, None)
+            group.pop(STAMP, None)
     owned = [(each, each.gradients.weights.index_of(p)) for p in parameters if (each := _SESSIONS.get(id(p)))]
     placements = [session.gradients.weights.ownership[index] for session, index in owned]
     sharded = any(each.axes for each in placements)
@@ -170,17 +169,25 @@ def _ownership_code(group: dict[str, Any]) -> int | None:
     return zlib.crc32(repr(parts).encode()) if any(each.axes for each in placements) else None
 
 
+def stamp_state_dicts(optimizer: Optimizer) -> None:
+    """From now on the optimizer holds this rank's part only, and its `state_dict()` says so."""
+    if optimizer not in _TRACKED:
+        _TRACKED[optimizer] = _Tracked()
+        optimizer.register_state_dict_post_hook(_stamp)
+
+
 def _stamp(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
     for group, saved in zip(optimizer.param_groups, state_dict["param_groups"], strict=False):
         if (code := _ownership_code(group)) is not None:
-            saved.setdefault(_STAMP, code)
+            saved.setdefault(STAMP, code)
 
 
-def _check_stamps(optimizer: Optimizer) -> None:
-    if any(group[_STAMP] != _ownership_code(group) for group in optimizer.param_groups if _STAMP in group):
+def check_stamps(optimizer: Optimizer) -> None:
+    if any(group[STAMP] != _ownership_code(group) for group in optimizer.param_groups if STAMP in group):
         raise AutoparError(
             "The optimizer state that was loaded is the part of another rank, strategy or number of ranks. Each "
-            "rank's optimizer.state_dict() holds its own part only: save one per rank, and load it on that rank."
+            "rank's optimizer.state_dict() holds its own part only: save one per rank, and load it on that rank. "
+            "autopar.save and autopar.full_optimizer_state_dict give state that loads anywhere."
         )
 
 
@@ -237,11 +244,20 @@ def _swap_in(optimizer: Optimizer, tracked: _Tracked) -> None:
 
 
 def _localise(state: dict[str, Any], ownership: Placement) -> None:
-    """State made outside a step, as Adagrad's is, has the parameter's whole shape."""
+    """State made outside a step, as Adagrad's is, or loaded from a single process has the parameter's whole shape."""
+
+    def is_whole(value: Any) -> bool:
+        is_plain = isinstance(value, torch.Tensor) and value.shape == ownership.shape != ownership.local_shape
+        return is_plain or isinstance(value, ShardedTensor)
+
+    def localised(value: Any) -> Any:
+        return local_part(value, ownership).clone() if is_whole(value) else value
+
     for key, value in state.items():
-        is_whole = isinstance(value, torch.Tensor) and value.shape == ownership.shape != ownership.local_shape
-        if isinstance(value, ShardedTensor) or (is_whole and key != "step"):
-            state[key] = local_part(value, ownership).clone()
+        if isinstance(value, torch.Tensor):
+            state[key] = value if key == "step" else localised(value)
+        elif any(map(is_whole, pytree.tree_leaves(value))):
+            state[key] = pytree.tree_map(localised, value)
 
 
 def _swap_back(optimizer: Optimizer, tracked: _Tracked) -> list[_Swap]:

@@ -1,0 +1,170 @@
+"""Load: rehearse the whole of it on every rank, checksums included, and only then change anything."""
+
+import copy
+import warnings
+from functools import partial
+from typing import Any
+
+import torch
+
+from autopar.checkpoint import arguments, manifest, sources
+from autopar.checkpoint.background import wait_for_saves
+from autopar.checkpoint.optimizer_state import OptimizerLoad
+from autopar.checkpoint.randomness import derived_seed, streams
+from autopar.checkpoint.rank_values import Heritage, fingerprint
+from autopar.checkpoint.saving import tensor_key
+from autopar.checkpoint.storage import ChunkReader
+from autopar.checkpoint.transfer import Reads
+from autopar.checkpoint.values import decode, dtype_name, encode
+from autopar.errors import CheckpointError
+from autopar.runtime.sharded_tensor import Shard, ShardedTensor
+
+_ACTIVITY = "in autopar.load"
+_SAME_MODEL = "Build the model as it was built for that checkpoint."
+
+
+def load_checkpoint(path: Any, model: Any, optimizer: Any, extra: Any) -> dict[str, Any]:
+    load = _Load(model)
+    world = load.world
+    world.together(_ACTIVITY, wait_for_saves)
+    if len(set(world.together(_ACTIVITY, lambda: load.rehearse(path, optimizer, extra)))) > 1:
+        raise CheckpointError(f"The ranks see different checkpoints; this one sees {path}. Load the same one on all.")
+    try:
+        world.together(_ACTIVITY, load.restore_objects)
+    except Exception:
+        load.take_back_objects()
+        raise
+    world.together(_ACTIVITY, load.restore)
+    return load.values
+
+
+class _Load:
+    def __init__(self, model: Any) -> None:
+        self._model, self._weights = model, arguments.weights_of(model, "load")
+        self.world = self._weights.world
+        self._replaced: list[tuple[Any, Any]] = []
+
+    def rehearse(self, path: Any, optimizer: Any, extra: Any) -> str:
+        """Check everything and read the small values. Returns what identifies the checkpoint."""
+        folder, extra = arguments.folder_of(path), arguments.extra_of(extra)
+        optimizers = arguments.optimizers_of(optimizer, self._weights)
+        self._objects = {name: each for name, each in extra.items() if sources.is_stateful(each)}
+        self._earlier = {name: sources.state_of(each) for name, each in self._objects.items()}
+        buffers = sources.buffers(self._model)
+        self._where, self._reads = f"The checkpoint {folder}", Reads(ChunkReader(folder))
+        saved = self._saved = self._reads.reader.manifest
+        with manifest.interpreting(folder):
+            self._heritage = Heritage(saved["layout"], self.world)
+            self._check_names(buffers, extra)
+            self._request_weights(is_rehearsal=True)
+            self._buffers = {name: self._value("buffers", name, each) for name, each in buffers.items()}
+            self._states = {name: self._value("objects", name, each) for name, each in self._earlier.items()}
+            self.values = {name: self._value("values", name, extra.get(name)) for name in saved["values"]}
+            self._random = {
+                name: decode(self._heritage.own(each), self._reads.whole) for name, each in saved["random"].items()
+            }
+            if optimizers and len(optimizers) != len(saved["optimizers"]):
+                raise CheckpointError(
+                    f"{self._where} has {len(saved['optimizers'])} optimizers, not {len(optimizers)}. Pass those that "
+                    "were saved, in the same order, or none to load only the weights."
+                )
+            self._optimizers = [
+                OptimizerLoad(each, self._weights, entry, self._reads)
+                for each, entry in zip(optimizers, saved["optimizers"], strict=False)
+            ]
+        self._reads.run()
+        return saved["sha256"]
+
+    def _check_names(self, buffers: dict[str, Any], extra: dict[str, Any]) -> None:
+        saved, indices = self._saved, sources.parameter_indices(self._model, self._weights)
+        for section, names in (("parameters", indices), ("buffers", buffers)):
+            if differs := arguments.difference(saved[section], names):
+                raise CheckpointError(f"{self._where} {differs} among the model's {section}. {_SAME_MODEL}")
+        for name, index in indices.items():
+            first = self._weights.described[index].name
+            if saved["parameters"][name] != saved["parameters"][first]:
+                raise CheckpointError(f"{self._where} has {name} and {first} apart, not tied. {_SAME_MODEL}")
+        for name, each in buffers.items():
+            if isinstance(each, torch.Tensor) and name.rpartition(".")[2] != "_extra_state":
+                self._check_type(name, self._heritage.own_or_first(saved["buffers"][name])["tensor"], each)
+        for name in extra:
+            section, kind = ("objects", "stateful object") if name in self._objects else ("values", "plain value")
+            if name not in saved[section]:
+                raise CheckpointError(
+                    f"{self._where} has no {kind} {name!r}; of those it has {arguments.listed(saved[section])}. "
+                    "Leave it out of extra."
+                )
+
+    def _check_type(self, name: str, key: str, present: torch.Tensor) -> None:
+        shape, dtype = self._reads.reader.describe(key)
+        if (shape, dtype) != (present.shape, present.dtype):
+            raise CheckpointError(
+                f"{self._where} has {name} as {dtype_name(dtype)} {list(shape)}, but here it is "
+                f"{dtype_name(present.dtype)} {list(present.shape)}. {_SAME_MODEL}"
+            )
+
+    def _request_weights(self, is_rehearsal: bool) -> None:
+        for index, parameter in enumerate(self._weights.parameters):
+            name, local = self._weights.described[index].name, self._weights.local(index)
+            key = self._saved["parameters"][name]
+            self._check_type(name, key, parameter)
+            target = torch.empty(local.shape, dtype=local.dtype, device="meta") if is_rehearsal else local
+            self._reads.into(key, target, parameter.shard.placement if isinstance(parameter, ShardedTensor) else None)
+
+    def _value(self, section: str, name: str, present: Any) -> Any:
+        """Where `present` has a sharded tensor, the saved one is loaded sharded alike."""
+        likes: dict[str, torch.Tensor] = {}
+        if present is not None:
+            encode(present, tensor_key(section, name), likes)
+        return decode(self._heritage.own_or_first(self._saved[section][name]), partial(self._tensor, likes))
+
+    def _tensor(self, likes: dict[str, torch.Tensor], key: str) -> torch.Tensor:
+        if not isinstance(like := likes.get(key), ShardedTensor):
+            return self._reads.whole(key)
+        self._check_type(key, key, like)
+        placement = like.shard.placement
+        return ShardedTensor(Shard(self._reads.into(key, torch.empty_like(like.shard.local), placement), placement))
+
+    def restore_objects(self) -> None:
+        """Before the weights, since only an object's own `load_state_dict` knows whether a state fits it."""
+        for name, each in self._objects.items():
+            entry = self._saved["objects"][name]
+            if self.world.rank == 0 and self._heritage.differs(entry) and not self._heritage.has_same_replicas:
+                warnings.warn(
+                    f"extra[{name!r}] differed between the {self._saved['layout']['dp']} data-parallel ranks that "
+                    f"saved it. Now there are {self.world.mesh.size('dp')}, and all get rank 0's state.",
+                    stacklevel=5,
+                )
+            self._replaced.append((each, copy.deepcopy(self._earlier[name])))
+            try:
+                sources.set_state(each, self._states[name])
+            except Exception as error:
+                raise CheckpointError(
+                    f"{self._where} has a state that extra[{name!r}] refuses ({type(error).__name__}: {error}). "
+                    "Make that object as it was made then, or leave it out of extra."
+                ) from error
+
+    def take_back_objects(self) -> None:
+        for each, state in reversed(self._replaced):
+            try:
+                sources.set_state(each, state)
+            except Exception as error:
+                warnings.warn(f"A {type(each).__name__} refused its own earlier state: {error!r}", stacklevel=4)
+
+    def restore(self) -> None:
+        self._replaced.clear()
+        if self._buffers:
+            self._model.load_state_dict(self._buffers, strict=False)
+        self._weights.flush()
+        self._request_weights(is_rehearsal=False)
+        self._reads.run()
+        self._weights.touch(range(len(self._weights.parameters)))
+        for each in self._optimizers:
+            each.restore()
+        for name, stream in streams(self.world.device).items():
+            if name not in self._random:
+                continue  # It was saved on another kind of device.
+            if self._heritage.is_new and self._heritage.differs(self._saved["random"][name]):
+                stream.seed(derived_seed(fingerprint(self._random[name], name), self._heritage.replica))
+            else:
+                stream.set(self._random[name])
