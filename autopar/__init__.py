@@ -1,5 +1,6 @@
 """A static-graph auto-parallel compiler for PyTorch training. What is not listed here is private."""
 
+from autopar import integrations
 from autopar.checkpoint import full_optimizer_state_dict, load, save
 from autopar.compiler import compile
 from autopar.cost_models.hardware import Cluster
@@ -24,6 +25,7 @@ __all__ = [
     "from_pretrained",
     "full_optimizer_state_dict",
     "full_state_dict",
+    "integrations",
     "load",
     "parameter_statistics",
     "plan",

@@ -1,0 +1,226 @@
+"""Our Trainer on several ranks against the plain one in one process, which takes all their batches at once."""
+
+import os
+import re
+import subprocess
+import sys
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+
+import autopar
+from tests.support.marks import sweep
+from tests.support.reference import assert_close
+
+VOCABULARY, LENGTH, GLOBAL_BATCH = 48, 7, 4
+TOLERANCE = 1e-5
+EVERY_STEP = {"eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps", "save_steps": 1}
+
+
+def llama(dtype=torch.float64):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=VOCABULARY, **sizes)).to(dtype)
+
+
+def lora():
+    from peft import LoraConfig, get_peft_model
+
+    return get_peft_model(llama(), LoraConfig(task_type="CAUSAL_LM", r=2, target_modules=["q_proj", "v_proj"]))
+
+
+def t5():
+    torch.manual_seed(0)
+    sizes = {"d_model": 16, "d_ff": 24, "d_kv": 8, "num_layers": 1, "num_heads": 2, "dropout_rate": 0.0}
+    return transformers.T5ForConditionalGeneration(transformers.T5Config(vocab_size=VOCABULARY, **sizes)).double()
+
+
+def with_decoder_inputs(rows):
+    batch = transformers.default_data_collator(rows)
+    return batch | {"decoder_input_ids": batch["input_ids"].roll(1, 1)}
+
+
+def token_mean(output, labels, num_items_in_batch):
+    """As the manual prints it."""
+    manual = (Path(__file__).parents[2] / "docs" / "integrations.md").read_text()
+    exec(re.search(r"def token_mean.*?(?=```)", manual, re.S)[0], names := {"F": torch.nn.functional})
+    return names["token_mean"](output, labels, num_items_in_batch)
+
+
+def samples(count):
+    """They have from none to all of their labels."""
+    rows = torch.randint(VOCABULARY, (count, LENGTH), generator=torch.Generator().manual_seed(count))
+    return [
+        {"input_ids": row, "labels": row.masked_fill(torch.arange(LENGTH) <= index % LENGTH, -100)}
+        for index, row in enumerate(rows)
+    ]
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(samples(24))
+
+
+def arguments(folder, dp=1, **changes):
+    batch = dict.fromkeys(("per_device_train_batch_size", "per_device_eval_batch_size"), GLOBAL_BATCH // dp)
+    quiet = {"report_to": [], "disable_tqdm": True, "use_cpu": True, "save_strategy": "no", "logging_steps": 1}
+    steps = {"max_steps": 3, "gradient_accumulation_steps": 2, "optim": "sgd", "learning_rate": 0.1}
+    return transformers.TrainingArguments(
+        str(folder), **batch | quiet | steps | {"max_grad_norm": 1.2, "include_num_input_tokens_seen": "all"} | changes
+    )
+
+
+@contextmanager
+def as_under_torchrun():
+    rank, size = str(dist.get_rank()), str(dist.get_world_size())
+    launch = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "OMP_NUM_THREADS": "1"}
+    with mock.patch.dict(os.environ, launch | {"MASTER_ADDR": "127.0.0.1"}):
+        yield
+
+
+def run(kind, args, *, build=llama, stream=False, resume=None, own_optimizer=False, **options):
+    model = build()
+    if own_optimizer:
+        options["optimizers"] = (torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9), None)
+    trainer = kind(model, args, train_dataset=Stream() if stream else samples(20), eval_dataset=samples(8), **options)
+    trainer.train(resume_from_checkpoint=resume)
+    logged = [each for each in trainer.state.log_history if "grad_norm" in each]
+    results = {key: [each[key] for each in logged] for key in ("loss", "grad_norm", "learning_rate")}
+    results |= {"tokens": trainer.state.num_input_tokens_seen, "flos": trainer.state.total_flos}
+    results |= {"eval": trainer.evaluate()["eval_loss"], "logits": trainer.predict(samples(5)).predictions}
+    trainer.save_model()
+    return results
+
+
+def run_on_rank(folder, strategy, changes, options):
+    with as_under_torchrun():
+        args = arguments(folder, dist.get_world_size() // strategy.get("tp", 1), **changes)
+        return run(autopar.integrations.Trainer, args, strategy=strategy, **options)
+
+
+def compare(ranks, folder, world_size, strategy, changes, **options):
+    expected = run(transformers.Trainer, arguments(folder / "plain", **changes), **options)
+    for results in ranks.run(world_size, run_on_rank, folder / "ours", strategy, changes, options):
+        assert_close(results, expected, tolerance=TOLERANCE)
+    return expected
+
+
+def weights(folder):
+    from safetensors.torch import load_file
+
+    return {name: value for path in folder.glob("*.safetensors") for name, value in load_file(path).items()}
+
+
+CASES = {
+    **{f"zero{zero}": (2, {"zero": zero}, {}, {}) for zero in range(4)},
+    "tp": (2, {"tp": 2}, {"gradient_checkpointing": True}, {}),
+    "dp_and_tp": (4, {"tp": 2, "zero": 3}, {}, {}),
+    "stream": (4, {"tp": 2, "zero": 1}, {}, {"stream": True}),
+    "smoothing": (2, {"zero": 2}, {"label_smoothing_factor": 0.1, "gradient_checkpointing": True}, {}),
+    "own_optimizer": (2, {"zero": 3}, {}, {"own_optimizer": True}),
+    "adafactor": (2, {"zero": 3, "offload": "cpu"}, {"optim": "adafactor", "learning_rate": 0.01}, {}),
+    "t5": (2, {"zero": 3}, {}, {"build": t5, "data_collator": with_decoder_inputs, "compute_loss_func": token_mean}),
+    "lora": (2, {"zero": 3}, EVERY_STEP | {"load_best_model_at_end": True, "save_only_model": True}, {"build": lora}),
+}
+
+
+@pytest.mark.parametrize("case", sweep(CASES, ["zero3"]))
+def test_it_trains_evaluates_and_saves_as_the_plain_one_does(ranks, tmp_path, case):
+    world_size, strategy, changes, options = CASES[case]
+    compare(ranks, tmp_path, world_size, strategy, changes, **options)
+    assert_close(weights(tmp_path / "ours"), weights(tmp_path / "plain"), tolerance=TOLERANCE)
+    assert weights(tmp_path / "ours")
+
+
+@pytest.mark.wide
+def test_it_resumes_under_another_strategy_and_ends_on_the_best_model(ranks, tmp_path):
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
+    changes = EVERY_STEP | best | {"optim": "adamw_torch_fused", "learning_rate": 0.01}
+    expected = compare(ranks, tmp_path, 2, {"zero": 3}, changes)
+    for source, strategy in (("ours", {"tp": 2}), ("plain", {"zero": 2})):
+        options = {"resume": str(tmp_path / source / "checkpoint-1")}
+        for results in ranks.run(2, run_on_rank, tmp_path / f"from_{source}", strategy, changes, options):
+            assert_close(results, expected, tolerance=TOLERANCE)
+
+
+def run_from_files(folder):
+    with as_under_torchrun():
+        args = arguments(folder / "ours", 2, activation_checkpointing=True)
+        build = partial(autopar.from_pretrained, folder / "start", {"zero": 3})
+        return run(autopar.integrations.Trainer, args, build=build)
+
+
+@pytest.mark.wide
+def test_it_takes_a_model_that_was_loaded_shard_by_shard(ranks, tmp_path):
+    llama().save_pretrained(tmp_path / "start")
+    expected = run(transformers.Trainer, arguments(tmp_path / "plain"))
+    assert_close(ranks.run(2, run_from_files, tmp_path), [expected] * 2, tolerance=TOLERANCE)
+
+
+def single_precision():
+    return llama(torch.float32)
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
+def test_mixed_precision_stays_within_its_rounding(ranks, tmp_path, precision, dtype):
+    exact = run(transformers.Trainer, arguments(tmp_path / "plain"), build=single_precision)
+    results = ranks.run(2, run_on_rank, tmp_path, {"zero": 2}, {precision: True}, {"build": single_precision})[0]
+    assert_close(results, exact, tolerance=torch.finfo(dtype).eps)
+    assert abs(results["logits"] - exact["logits"]).max() > TOLERANCE
+
+
+@pytest.mark.wide
+def test_a_compiled_model_trains_without_a_process_group(tmp_path):
+    expected = run(transformers.Trainer, arguments(tmp_path))
+    results = run(autopar.integrations.Trainer, arguments(tmp_path), build=lambda: autopar.compile(llama()))
+    assert_close(results, expected, tolerance=TOLERANCE)
+
+
+@pytest.mark.parametrize(
+    ("changes", "strategy", "message"),
+    [
+        ({"deepspeed": "ds.json"}, {}, "from_deepspeed"),
+        ({"fsdp": True}, {}, "zero=3"),
+        ({"auto_find_batch_size": True}, {}, "memory_budget"),
+        ({"mixed_precision": "bf16"}, {"precision": "fp16"}, "Make them equal"),
+        ({}, {"pp": 2}, "train_step"),
+        ({}, {"tp": 2}, "tp=2"),
+        ({}, {"micro_batches": 3}, "gradient_accumulation_steps=2"),
+    ],
+)
+def test_conflicts_are_refused(tmp_path, changes, strategy, message):
+    args = arguments(tmp_path)
+    vars(args).update(changes)
+    with pytest.raises(autopar.AutoparError, match=message):
+        autopar.integrations.Trainer(llama(), args, strategy=strategy)
+
+
+SCRIPT = """
+import sys, torch
+from tests.integrations.test_trainer import arguments, autopar, run
+results = run(autopar.integrations.Trainer, args := arguments(sys.argv[1], 2), strategy={"zero": 3})
+torch.save(results["loss"], f"{sys.argv[1]}/{args.process_index}.pt")
+"""
+
+
+@pytest.mark.wide
+def test_it_runs_under_torchrun(tmp_path):
+    (script := tmp_path / "train.py").write_text(SCRIPT)
+    launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
+    subprocess.run([sys.executable, *launch, script, tmp_path], env=environment, check=True)
+    expected = run(transformers.Trainer, arguments(tmp_path / "plain"))["loss"]
+    assert_close([torch.load(tmp_path / f"{rank}.pt") for rank in range(2)], [expected] * 2, tolerance=TOLERANCE)
+
+
+@pytest.mark.wide
+def test_importing_autopar_does_not_import_transformers():
+    check = "import sys, autopar.integrations; assert not {'transformers', 'accelerate'} & sys.modules.keys()"
+    subprocess.run([sys.executable, "-c", check], check=True)
