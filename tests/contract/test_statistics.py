@@ -72,7 +72,7 @@ def log_each_step(run: Run):
     return rows
 
 
-@pytest.mark.parametrize("setup", sweep(SETUPS, ["zero1", "even", "disk"]))
+@pytest.mark.parametrize("setup", sweep(SETUPS, ["zero1", "even"]))
 def test_statistics_equal_those_of_one_process_on_every_rank(ranks, setup):
     world_size, strategy = SETUPS[setup]
     results = ranks.run(world_size, check_training, Uneven, strategy, log_each_step)
@@ -88,7 +88,7 @@ def measure_far_from_zero(precision):
     assert row[:2] == pytest.approx(expected, rel=1e-6) and row[2:] == (None,) * 4
 
 
-@pytest.mark.parametrize("precision", [None, "bf16"])
+@pytest.mark.parametrize("precision", sweep([None, "bf16"], [None]))
 def test_a_small_spread_survives_a_large_mean(ranks, precision):
     ranks.run(2, measure_far_from_zero, precision)
 

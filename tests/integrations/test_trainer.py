@@ -163,6 +163,49 @@ def test_it_takes_a_model_that_was_loaded_shard_by_shard(ranks, tmp_path):
     assert_close(ranks.run(2, run_from_files, tmp_path), [expected] * 2, tolerance=TOLERANCE)
 
 
+def noisy_llama():
+    torch.manual_seed(0)
+    return transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(**llama().config.to_dict() | {"attention_dropout": 0.3})
+    )
+
+
+@pytest.mark.wide
+def test_a_resumed_run_repeats_dropout_noise_and_loss_scale(ranks, tmp_path):
+    changes = {
+        "save_strategy": "steps",
+        "save_steps": 2,
+        "neftune_noise_alpha": 5.0,
+        "fp16": True,
+        "optim": "adamw_torch",
+    }
+    expected = ranks.run(2, run_on_rank, tmp_path, {"zero": 2}, changes, {"build": noisy_llama})
+    options = {"build": noisy_llama, "resume": str(tmp_path / "checkpoint-2")}
+    assert_close(ranks.run(2, run_on_rank, tmp_path / "again", {"zero": 2}, changes, options), expected)
+
+
+def largest_logit(prediction):
+    return {"rows": len(prediction.predictions), "largest": prediction.predictions.max()}
+
+
+def evaluate_untrained(kind, folder, **options):
+    trainer = kind(args=arguments(folder), model_init=lambda: llama(), compute_metrics=largest_logit, **options)
+    metrics = trainer.evaluate(samples(7))
+    gathered = trainer.accelerator.gather_for_metrics(["a name"])
+    return [metrics[f"eval_{name}"] for name in ("loss", "rows", "largest")] + [len(gathered)]
+
+
+def evaluate_on_rank(folder):
+    with as_under_torchrun():
+        return evaluate_untrained(autopar.integrations.Trainer, folder, strategy={"tp": 2})
+
+
+@pytest.mark.wide
+def test_metrics_count_each_sample_once_under_tp_without_training(ranks, tmp_path):
+    expected = evaluate_untrained(transformers.Trainer, tmp_path)
+    assert_close(ranks.run(2, evaluate_on_rank, tmp_path), [expected] * 2, tolerance=TOLERANCE)
+
+
 def single_precision():
     return llama(torch.float32)
 
