@@ -10,10 +10,11 @@ Afterwards a stage reads only its own parameters, and all results leave from the
 from dataclasses import replace
 
 from autopar.cost_models.compute import is_heavy
+from autopar.cost_models.pipeline import message_seconds, pipeline_seconds
 from autopar.errors import CaptureError
 from autopar.ir import ops
 from autopar.ir.blocks import stretches_of
-from autopar.ir.facts import facts
+from autopar.ir.facts import facts, tensor_types
 from autopar.ir.listing import format_bytes, format_seconds
 from autopar.ir.pipeline import Cut
 from autopar.ir.program import Builder, Program
@@ -56,6 +57,15 @@ def _of_own_parameters(stand_in: Program) -> Program:
     return replace(stand_in, graph=builder.finish())
 
 
+def _sent_bytes(assignment: Assignment, context: Context) -> list[int]:
+    """Per stage, in forward."""
+    sent = [0] * assignment.count
+    for node, route in assignment.routes.items():
+        for stage in route if facts(node).phase == "forward" else ():
+            sent[stage] += sum(context.costs.sizes(each.nbytes) for each in tensor_types(facts(node).value))
+    return sent
+
+
 def _record(assignment: Assignment, cut: Cut, context: Context) -> None:
     program, table = assignment.program, timetable(context.strategy)
     modules: list[list[str]] = [[] for _ in cut.seconds]
@@ -71,11 +81,12 @@ def _record(assignment: Assignment, cut: Cut, context: Context) -> None:
     context.record("stages", f"{table.stages}, the heaviest {heaviest:.2f} x the mean", *lines)
     if shared := [each.name for each, homes in zip(program.parameters, cut.homes, strict=True) if len(homes) > 1]:
         context.record("on several stages", ", ".join(shared[:4]) + f" and {len(shared) - 4} more" * (len(shared) > 4))
+    forward, backward = zip(*cut.seconds, strict=True)
+    messages = [message_seconds(each, program.mesh, context.costs.cluster) for each in _sent_bytes(assignment, context)]
     priced = []
     for kind in dict.fromkeys((table.kind, "gpipe", "1f1b" if table.turns == 1 else table.kind)):
         other = replace(table, kind=kind)
-        times = other.times(lambda task: cut.seconds[task.stage][task.is_backward])
-        total = max(stop for _, stop in times.values())
-        idle = 1 - sum(stop - start for start, stop in times.values()) / (table.ranks * total or 1)
+        total = pipeline_seconds(other, forward, backward, messages)
+        idle = 1 - table.micro_batches * (sum(forward) + sum(backward)) / (table.ranks * total)
         priced.append(f"{kind}: {format_seconds(total)}, {idle:.0%} idle, {other.in_flight(0)} forwards in flight")
     context.record("schedule", f"{table.kind} over {table.micro_batches} micro-batch(es)", "; ".join(priced))

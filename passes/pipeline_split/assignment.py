@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 
 import torch
 from torch import fx
@@ -108,6 +109,22 @@ class Assignment:
             if stage is None:
                 raise misplaced(self.program, ops.literal(sink))
             self.terms[sink][stage].append(term)
+
+    @cached_property
+    def reads(self) -> list[tuple[int, fx.Node]]:
+        """Each value that an anchored node reads, after the reader's stage."""
+        reads = [(stage, source) for node, stage in self.stages.items() for source in node.all_input_nodes]
+        return reads + [(stage, term) for terms in self.terms.values() for stage in terms for term in terms[stage]]
+
+    @cached_property
+    def routes(self) -> dict[fx.Node, range]:
+        """The stages that send each value. Those that it skips relay it, so a rank talks to its neighbours only."""
+        routes: dict[fx.Node, range] = {}
+        for reader, source in self.reads:
+            for root in self.flow.roots[source] if source in self.flow.floating else (source,):
+                route = range(self.stages[root], reader, 1 if facts(root).phase == "forward" else -1)
+                routes[root] = max(route, routes.get(root, route), key=len)
+        return routes
 
     def check(self) -> None:
         for node, stage in self.stages.items():

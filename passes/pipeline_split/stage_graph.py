@@ -13,16 +13,8 @@ from autopar.passes.pipeline_split.assignment import Assignment
 
 def stage_graph(assignment: Assignment, stage: int) -> fx.Graph:
     program, flow, stages = assignment.program, assignment.flow, assignment.stages
-    reads = [(each, source) for node, each in stages.items() for source in node.all_input_nodes]
-    reads += [(each, term) for terms in assignment.terms.values() for each in terms for term in terms[each]]
-    # A value that skips stages is relayed by them, so that a rank talks to its neighbours only.
-    farthest: dict[fx.Node, int] = {}
-    for reader, source in reads:
-        for root in flow.roots[source] if source in flow.floating else (source,):
-            pick = max if facts(root).phase == "forward" else min
-            farthest[root] = pick(reader, farthest.get(root, stages[root]))
     wanted = {node for node, each in stages.items() if each == stage}
-    pending = [source for reader, source in reads if reader == stage]
+    pending = [source for reader, source in assignment.reads if reader == stage]
     while pending:
         if (node := pending.pop()) in flow.floating and node not in wanted:
             wanted.add(node)
@@ -32,7 +24,7 @@ def stage_graph(assignment: Assignment, stage: int) -> fx.Graph:
     phase: Phase
     for phase, step in (("forward", 1), ("backward", -1)):  # type: ignore[assignment]
         nodes = program.phase(phase)
-        routes = {node: range(stages[node], farthest[node], step) for node in nodes if node in farthest}
+        routes = {node: assignment.routes[node] for node in nodes if node in assignment.routes}
         for node in (each for each in nodes if each.op == "placeholder"):
             if node in wanted:
                 builder.copy(node)
