@@ -40,9 +40,11 @@ def write_and_commit(data: Path, world: World, write: Callable[[], Any], content
         if world.rank == 0 or own != reports[world.rank]:
             _give_up(data, world.rank, own, error)
         raise
-    for each in reports if world.rank == 0 else ():
-        with suppress(OSError):
-            each.unlink()
+    # The checkpoint is complete. Rank 0 waits until all have seen that, since its caller may go on to move the folder.
+    with suppress(OSError, OutOfStepError):
+        own.unlink()
+        if world.rank == 0:
+            _await(data, world, lambda: not any(each.exists() for each in reports))
 
 
 def _give_up(data: Path, rank: int, own: Path, error: BaseException) -> None:

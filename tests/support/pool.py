@@ -32,6 +32,7 @@ PRELOADS = [
     "peft",
     *(f"transformers.models.{name}.modeling_{name}" for name in ("bert", "gpt2", "llama", "mixtral", "t5", "vit")),
     "autopar",
+    "autopar.checkpoint.loading",
 ]
 
 
