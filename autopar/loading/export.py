@@ -13,6 +13,7 @@ from torch import nn
 
 from autopar.errors import AutoparError
 from autopar.loading.files import Writer
+from autopar.loading.heap import make_room
 from autopar.loading.libraries import is_peft, is_transformers
 from autopar.loading.staging import Staging
 from autopar.runtime.sharded_tensor import ShardedTensor
@@ -77,6 +78,7 @@ def _shard_bytes(size: Any) -> int:
 
 
 def _whole(tensor: torch.Tensor) -> torch.Tensor:
+    make_room(tensor.nbytes)
     return tensor.whole() if isinstance(tensor, ShardedTensor) else tensor.detach()
 
 

@@ -69,8 +69,8 @@ def locate(source: Any, extras: tuple[str, ...] = ()) -> Path:
         )
     if (path := Path(source).expanduser()).exists():
         return path
-    is_path = not isinstance(source, str) or source.startswith((".", "/", "~")) or source.count("/") > 1
-    if is_path or source.endswith((".safetensors", ".json")):
+    is_path = path.suffix in (".safetensors", ".json") or len(path.parts) > 2
+    if is_path or not isinstance(source, str) or source.startswith((".", "/", "~")):
         raise AutoparError(f"There is no file or folder {path}.")
     return _download(source, extras)
 

@@ -51,7 +51,7 @@ def without_adapters(model: nn.Module) -> Iterator[nn.Module]:
 
 def trained_copies(model: Any) -> dict[int, int]:
     """By id, from each tensor of peft's `modules_to_save` to the one that it is a copy of."""
-    copies = {}
+    copies: dict[int, int] = {}
     for module in model.modules():
         if _is_a(module, "peft.utils.other", "ModulesToSaveWrapper"):
             originals = module.original_module.state_dict(keep_vars=True)

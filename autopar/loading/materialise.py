@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from autopar.loading.files import catalogue, locate
+from autopar.loading.heap import make_room
 from autopar.loading.initialisers import Value, initial_values
 from autopar.loading.libraries import trained_copies, without_adapters
 from autopar.loading.matching import match
@@ -48,6 +49,7 @@ class Source:
     def whole(self, tensor: torch.Tensor) -> torch.Tensor:
         """Rank 0's value for one of the model's tensors, on every rank's device."""
         world, made = self._world, []
+        make_room(tensor.nbytes)
         if id(tensor) in self._pending:
             name, dtype = self._pending[id(tensor)]
 
