@@ -80,7 +80,7 @@ def describe_optimizer(optimizer: Optimizer, weights: Weights, key: str, parts: 
     groups, packed = _members(optimizer, weights), dict(optimizer.state_dict())
     states, settings = dict(packed.pop("state")), packed.pop("param_groups")
     entry = {"class": _class_name(optimizer), "groups": [[each.name for each in group] for group in groups]}
-    trees = {}
+    trees: dict[str, Any] = {}
     for group, saved in zip(groups, settings, strict=True):
         for member, number in zip(group, saved["params"], strict=True):
             if (state := states.pop(number, None)) and member.is_owned and is_writer(member.placement):

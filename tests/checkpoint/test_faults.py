@@ -19,11 +19,12 @@ import autopar
 from autopar.checkpoint import saving
 from tests.checkpoint.job import Job, assert_same
 from tests.support.marks import sweep
-from tests.support.pool import RankFailure
 
 SHARDED = {"zero": 3, "partition": "even"}
 TIMEOUT_SECONDS = 3
 SLACK_SECONDS = 3
+CLASSES = 20_000
+REFUSED = 7
 
 
 @contextmanager
@@ -135,12 +136,12 @@ def test_background_save_gives_up_on_a_lost_rank(ranks, tmp_path):
     assert Job({}).load(tmp_path)["note"] == "good"
 
 
-def save_until_killed(folder, victim, seconds, background):
+def save_for_ever(folder, store, rank, background, ready):
     """Each save holds its own number throughout, so a mixture of two would show."""
-    job = Job(SHARDED, classes=20_000)
+    dist.init_process_group("gloo", store=dist.FileStore(str(store), 2), rank=rank, world_size=2)
+    job = Job(SHARDED, classes=CLASSES)
     job.load(folder / "checkpoint")
-    if dist.get_rank() == victim:
-        threading.Timer(seconds, os.kill, (os.getpid(), signal.SIGKILL)).start()
+    os.write(ready, b".")
     while True:
         job.step += 1
         for each in job.model.parameters():
@@ -150,22 +151,51 @@ def save_until_killed(folder, victim, seconds, background):
         (folder / f"finished {job.step}").touch()
 
 
-@pytest.mark.wide
-def test_twenty_kills_lose_no_checkpoint(ranks, tmp_path):
-    job, chance, path, interrupted = Job({}, classes=20_000), random.Random(0), tmp_path / "checkpoint", 0
+def forked(function, *args):
+    if process := os.fork():
+        return process
+    try:
+        function(*args)
+    except autopar.AutoparError:
+        os._exit(REFUSED)
+    finally:
+        os._exit(1)
+
+
+def kill_twenty_times(folder):
+    """The ranks are forked from this process, which has already imported all that compiling and saving need."""
+    dist.destroy_process_group()
+    job, chance, path, interrupted = Job({}, classes=CLASSES), random.Random(0), folder / "checkpoint", 0
     for each in job.model.parameters():
         each.data.zero_()
     job.save(path)
     for kill in range(20):
-        with pytest.raises(RankFailure, match="died with exit code -9"):
-            ranks.run(2, save_until_killed, tmp_path, chance.randrange(2), chance.uniform(0.02, 0.4), kill % 2)
+        background, (heard, ready) = kill % 2, os.pipe()
+        processes = [
+            forked(save_for_ever, folder, folder / f"store {kill}", rank, background, ready) for rank in (0, 1)
+        ]
+        os.close(ready)
+        with open(heard, "rb") as pipe:
+            assert pipe.read(2) == b".."
+        time.sleep(chance.uniform(0.02, 0.5))
+        chance.shuffle(processes)
+        # Beside a background save the survivor would wait for the timeout, so it is killed too.
+        for each in processes[: 1 + background]:
+            os.kill(each, signal.SIGKILL)
+        codes = [os.waitstatus_to_exitcode(os.waitpid(each, 0)[1]) for each in processes]
+        assert codes == [-signal.SIGKILL, -signal.SIGKILL if background else REFUSED]
         interrupted += len(list(path.iterdir())) > 2
         job.load(path)
-        assert job.step >= max((int(each.name.split()[1]) for each in tmp_path.glob("finished *")), default=0)
+        assert job.step >= max((int(each.name.split()[1]) for each in folder.glob("finished *")), default=0)
         assert all(torch.all(each == job.step) for each in job.model.parameters())
-    assert interrupted
+    assert interrupted and job.step
     job.save(path)
     assert len(list(path.iterdir())) == 2
+
+
+@pytest.mark.wide
+def test_twenty_kills_lose_no_checkpoint(ranks, tmp_path):
+    ranks.run(1, kill_twenty_times, tmp_path, deadline=280)
 
 
 SCRIPT = """

@@ -55,7 +55,7 @@ def resume(strategy, optimizer, path):
     return job.train(STEPS - job.step), job.state()
 
 
-@pytest.mark.parametrize(("saver", "loader", "optimizer", "steps"), sweep(CASES, [*ROW_27, PER_TENSOR[0]]))
+@pytest.mark.parametrize(("saver", "loader", "optimizer", "steps"), sweep(CASES, [ROW_27[0], ROW_27[1], ROW_27[3]]))
 def test_resumed_run_follows_the_uninterrupted_one(ranks, tmp_path, saver, loader, optimizer, steps):
     reference = Job(None, optimizer)
     losses = reference.train(STEPS)
