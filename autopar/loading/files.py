@@ -15,6 +15,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from autopar.errors import AutoparError
+from autopar.loading.heap import transient
 
 WEIGHTS = "model.safetensors"
 INDEX = f"{WEIGHTS}.index.json"
@@ -52,7 +53,7 @@ class Stored:
         return torch.empty(self.shape, dtype=self.dtype, device="meta")
 
     def read(self) -> torch.Tensor:
-        data = torch.empty(math.prod(self.shape) * self.dtype.itemsize, dtype=torch.uint8, device="cpu")
+        data = transient([math.prod(self.shape) * self.dtype.itemsize], torch.uint8)
         with self.file.open("rb") as file:
             file.seek(self.offset)
             if file.readinto(data.numpy().data) != len(data):

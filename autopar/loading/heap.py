@@ -1,9 +1,14 @@
 """Return the memory of tensors that were only passing through."""
 
 import ctypes
+import math
+import mmap
 import sys
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
+
+import torch
 
 _WORTH_TRIMMING_BYTES = 2**20
 
@@ -11,6 +16,14 @@ _WORTH_TRIMMING_BYTES = 2**20
 @cache
 def _malloc_trim() -> Any:
     return getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+
+
+def transient(shape: Sequence[int], dtype: torch.dtype, device: torch.device | str = "cpu") -> torch.Tensor:
+    """An empty tensor. A large one on the host bypasses the allocator, so its pages go as soon as it does."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    if torch.device(device).type != "cpu" or nbytes < _WORTH_TRIMMING_BYTES:
+        return torch.empty(shape, dtype=dtype, device=device)
+    return torch.frombuffer(mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY), dtype=dtype).view(shape)
 
 
 def make_room(nbytes: int) -> None:

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from autopar.loading.files import catalogue, locate
-from autopar.loading.heap import make_room
+from autopar.loading.heap import make_room, transient
 from autopar.loading.initialisers import Value, initial_values
 from autopar.loading.libraries import trained_copies, without_adapters
 from autopar.loading.matching import match
@@ -55,7 +55,7 @@ class Source:
 
             def make() -> None:
                 if world.rank:
-                    made.append(torch.empty(tensor.shape, dtype=tensor.dtype, device=world.device))
+                    made.append(transient(tensor.shape, tensor.dtype, world.device))
                 else:
                     # By way of the dtype that the model was built in, which `precision` may have widened since.
                     made.append(self._values[id(tensor)]().to(dtype).to(world.device, tensor.dtype))

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from autopar.loading.heap import transient
 from autopar.torch_private import (
     DATA_DEPENDENT_ERRORS,
     FakeTensor,
@@ -145,7 +146,7 @@ class Tape(TorchDispatchMode):
         def tensor(place: View) -> torch.Tensor:
             if place.storage not in memory:
                 numel = -(-self._storages[place.storage].nbytes() // place.dtype.itemsize)
-                memory[place.storage] = torch.empty(numel, dtype=place.dtype, device="cpu")
+                memory[place.storage] = transient([numel], place.dtype)
                 if place.storage in undefined:
                     memory[place.storage].fill_(filler)
             return memory[place.storage].view(place.dtype).as_strided(place.shape, place.stride, place.offset)
