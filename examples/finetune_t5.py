@@ -47,7 +47,7 @@ def parse_arguments() -> tuple[argparse.Namespace, list[Pair], list[Pair]]:
     option("--target-length", 54, "tokens kept and generated")
     option("--batch-size", 8, "pairs per step over all ranks")
     option("--steps", 40, "optimizer steps")
-    option("--learning-rate", 1e-2, "of torch's Adafactor, relative to each tensor's size")
+    option("--learning-rate", 1e-3, "of torch's Adafactor, relative to each tensor's size")
     option("--save-every", 10, "steps between checkpoints")
     option("--beams", 3, "for validation")
     option("--zero", 3, "sharding stage", type=int, choices=range(4))
@@ -135,7 +135,8 @@ def main() -> None:
         arguments.model, strategy, model_class=AutoModelForSeq2SeqLM, dtype=torch.float32, **overrides
     ).train()
     optimizer = torch.optim.Adafactor(model.parameters(), lr=arguments.learning_rate)
-    losses: list[float] = autopar.load(checkpoint, model, optimizer)["losses"] if checkpoint.exists() else []
+    is_resumed = (checkpoint / "autopar-checkpoint.json").exists()
+    losses: list[float] = autopar.load(checkpoint, model, optimizer)["losses"] if is_resumed else []
 
     def say(text: str) -> None:
         if model.dp_rank == 0:

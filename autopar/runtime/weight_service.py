@@ -5,6 +5,7 @@ that has finished keeps attending until all have.
 """
 
 from collections import OrderedDict
+from typing import Any
 
 import torch
 
@@ -40,7 +41,7 @@ class WeightService:
         # The ranks of one replica wait for each other, so all must attend the same rounds, whatever they have kept.
         if is_missing or (self._has_rounds and world.mesh.tp * world.mesh.pp > 1):
             self._round(frozenset({index if is_missing else _BUSY}))
-        found = None
+        found: Any = None
         if slot is not None:
             self._gathered.move_to_end(index)
             found = self._gathered[index][slot.start : slot.stop].view(placement.slice_shape)

@@ -64,7 +64,7 @@ def test_a_killed_run_resumes_on_other_ranks_follows_one_process_and_exports(run
     log = json.loads((tmp_path / "log.json").read_text())
 
     tokenizer, model = AutoTokenizer.from_pretrained(MODEL), AutoModelForSeq2SeqLM.from_pretrained(MODEL).eval()
-    optimizer, expected = torch.optim.Adafactor(model.parameters(), lr=1e-2), []
+    optimizer, expected = torch.optim.Adafactor(model.parameters(), lr=1e-3), []
     for step in range(STEPS):
         loss = model(**encode(tokenizer, pairs_of_step(spelled_numbers(2000)[16:], step, 8), 512, 8)).loss
         loss.backward()
