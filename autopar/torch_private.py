@@ -121,10 +121,22 @@ def running_autograd_node_number() -> int | None:
     return None if node is None else node._sequence_nr()
 
 
+class _Edge(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, leaf: torch.Tensor) -> torch.Tensor:
+        return torch.empty(0, device="cpu")
+
+
+def accumulator(leaf: torch.Tensor) -> Any:
+    """The node that updates `leaf.grad`. Torch's `get_gradient_edge` takes a view, which would gather a sharded one."""
+    with torch.enable_grad():
+        return _Edge.apply(leaf).grad_fn.next_functions[0][0]
+
+
 def will_accumulate(leaf: torch.Tensor) -> bool | None:
     """Whether the running backward updates `leaf.grad`; None if `torch.autograd.grad` asked for that gradient."""
     try:
-        return torch._C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(leaf).node)  # type: ignore[attr-defined]
+        return torch._C._will_engine_execute_node(accumulator(leaf))  # type: ignore[attr-defined]
     except RuntimeError:
         return None
 

@@ -16,6 +16,7 @@ from autopar.ir.sharding import Bucket, Slot
 from autopar.runtime import transport
 from autopar.runtime.sharded_tensor import Shard, ShardedTensor, local_part
 from autopar.runtime.weights import Weights
+from autopar.torch_private import accumulator
 
 
 class OpenBucket:
@@ -63,8 +64,7 @@ class Gradients:
         for index, parameter in enumerate(self.weights.parameters):
             if self.world.size > 1 and (parameter.is_floating_point() or parameter.is_complex()):
                 trainable = parameter.requires_grad
-                with torch.enable_grad():
-                    node = torch.autograd.graph.get_gradient_edge(parameter.requires_grad_()).node
+                node = accumulator(parameter.requires_grad_())
                 parameter.requires_grad_(trainable)
                 if self._accumulators.get(index) is not node:
                     node.register_prehook(partial(_from_outside, weakref.ref(self), index))

@@ -119,7 +119,9 @@ def penalize_weights(run):
     optimizer = sgd(run.model.parameters())
     for step in range(3):
         for rank in run.turns():
-            run.backward(run.loss(step, rank) + 0.1 * sum(p.square().sum() for p in run.model.parameters()))
+            run.backward(
+                run.loss(step, rank) + 0.1 * (1 + rank) * sum(p.square().sum() for p in run.model.parameters())
+            )
         run.update(optimizer)
 
 
