@@ -12,9 +12,9 @@ from autopar.capture.trace import Trace
 from autopar.engine import Engine
 from autopar.errors import AutoparError, CaptureError, OutOfStepError
 from autopar.runtime.batch_check import BatchCheck
+from autopar.runtime.lazy_result import LazyResult
 from autopar.runtime.parcels import share
 from autopar.runtime.pipeline import MicroBatch, PipelineRun
-from autopar.runtime.split_result import SplitResult
 from autopar.runtime.stage_gradients import across_stages
 from autopar.strategy import timetable
 
@@ -39,7 +39,7 @@ class Pipeline:
         results: dict[int, Any] = {}
 
         def keep(values: list[Any]) -> dict[int, torch.Tensor]:
-            results.update(enumerate(each.whole() if isinstance(each, SplitResult) else each for each in values))
+            results.update(enumerate(each.whole() if isinstance(each, LazyResult) else each for each in values))
             return {}
 
         engine.session.refresh_working_copies()

@@ -23,6 +23,7 @@ from autopar.units import parse_bytes
 PARTITIONS = ("auto", "construction", "use", "greedy", "even")
 RECOMPUTE = ("auto", "none", "selective", "full")
 PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
+COMPILERS = ("eager", "inductor")
 SCHEDULES = ("1f1b", "gpipe", "interleaved")
 OFFLOAD = ("cpu", "disk")
 _OVERRIDABLE: dict[str, Collection[Any]] = {
@@ -72,6 +73,8 @@ class Strategy:
     """The order of the micro-batches in a pipeline: `"1f1b"`, `"gpipe"` or `"interleaved"`."""
     virtual_stages: int | None = None
     """Stages per rank under the interleaved schedule, by default 2."""
+    compiler: str = "eager"
+    """`"inductor"` fuses what lies between the matrix products and the collectives."""
     overrides: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, hash=False)
     """From an `fnmatch` pattern on module names to that module's `zero`, `recompute`, `offload` or `tp`. The last
     match wins."""
@@ -97,6 +100,7 @@ class Strategy:
         self._require("sequence_parallel", flag == "auto" or isinstance(flag, bool), "True, False or 'auto'")
         self._require_one_of("partition", PARTITIONS)
         self._require_one_of("schedule", SCHEDULES)
+        self._require_one_of("compiler", COMPILERS)
         if self.schedule != "interleaved":
             self._require("virtual_stages", self.virtual_stages in (None, 1), "it with schedule='interleaved'")
         if self.optimizer is not None:

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
+from torch._dynamo import maybe_mark_dynamic as mark_dynamic
+from torch._dynamo.exc import BackendCompilerFailed
 from torch._dynamo.source import ConstantSource
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
@@ -28,6 +30,7 @@ from torch.utils._sympy.interp import sympy_interp
 
 __all__ = [
     "DATA_DEPENDENT_ERRORS",
+    "BackendCompilerFailed",
     "FakeTensor",
     "FakeTensorMode",
     "FloorDiv",
@@ -36,6 +39,7 @@ __all__ = [
     "ShapeEnv",
     "SymNode",
     "TorchDispatchMode",
+    "mark_dynamic",
     "pytree",
     "sympy_interp",
     "unset_fake_temporarily",
@@ -174,6 +178,11 @@ def written_arguments(func: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
 def edit_count(tensor: torch.Tensor | None) -> int:
     """Grows with each in-place op."""
     return 0 if tensor is None else tensor._version
+
+
+def storage_users(tensor: torch.Tensor) -> int:
+    """How many tensors share this one's memory, itself included."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) - 1
 
 
 def gradient_hooks(tensor: torch.Tensor) -> int:

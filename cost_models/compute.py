@@ -9,7 +9,7 @@ from torch import fx
 
 from autopar.cost_models.hardware import Device
 from autopar.cost_models.sizes import Sizes
-from autopar.ir import ops
+from autopar.ir import loss_kernels, ops
 from autopar.ir.facts import Size, TensorType, facts, tensor_types
 
 
@@ -50,6 +50,14 @@ def _attention(node: fx.Node) -> Size:
     return products * per_product * (1 if ops.argument(node, "is_causal") else 2)
 
 
+def _chunked_loss(node: fx.Node) -> Work:
+    """Up to three products. The scores are written or read about eight times."""
+    hidden, weight = (facts(ops.operand(node, position)).value for position in (0, 1))
+    scores = hidden.shape[0] * weight.shape[1]
+    products = 1 + sum(ops.literal(node)[:2])
+    return Work(2 * products * scores * weight.shape[0], 8 * scores * ops.literal(node, -3).itemsize, hidden.dtype)
+
+
 _FLOPS: dict[str, Callable[[fx.Node], Size]] = {
     "mm": _product("self"),
     "bmm": _product("self"),
@@ -80,6 +88,8 @@ def work(node: fx.Node) -> Work:
         return Work(2 * left.numel * right.shape[1], left.nbytes + right.nbytes + written, left.dtype)
     if node.op == "placeholder" or node.target.__module__ == ops.__name__ or ops.is_view(node):
         return Work()
+    if node.target is loss_kernels.chunked_cross_entropy:
+        return _chunked_loss(node)
     name = ops.name_of(node)
     outputs = tensor_types(facts(node).value)
     inputs = [each for source in node.all_input_nodes for each in tensor_types(facts(source).value)]

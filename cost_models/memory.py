@@ -15,6 +15,7 @@ from autopar.ir import ops
 from autopar.ir.collectives import collective
 from autopar.ir.facts import Size, TensorType, facts, tensor_types
 from autopar.ir.program import Program
+from autopar.ir.regions import regions
 
 Kind: TypeAlias = Literal["activations", "gradients", "communication"]
 _SCALAR_BYTES = 512
@@ -93,7 +94,21 @@ def storages(program: Program, backend: str, accumulating: bool = False, micro_b
                 everything[-1].nbytes *= micro_batches
             if accumulating and kind == "gradients" and _may_be_deferred(program, node):
                 everything[-1].first, everything[-1].last = 0, len(nodes) - 1
+    if program.fuses:
+        _hold_through_regions(nodes, everything)
     return everything
+
+
+def _hold_through_regions(nodes: list[fx.Node], allocations: list[Storage]) -> None:
+    """A fused kernel has all its inputs and outputs at once. Its temporaries are counted as if it were not fused."""
+    positions = {node: position for position, node in enumerate(nodes)}
+    spans = [range(positions[each[0]], positions[each[-1]] + 1) for each in regions(nodes)]
+    around = {position: span for span in spans for position in span}
+    for storage in allocations:
+        born, freed = around.get(storage.first), around.get(storage.last)
+        if born is not freed:
+            storage.first = born.start if born else storage.first
+            storage.last = freed[-1] if freed else storage.last
 
 
 def of_pipeline(program: Program, own: list[Storage], in_flight: int) -> list[Storage]:

@@ -185,6 +185,15 @@ def _local_indices(position: int) -> Rule:
     return lambda call: call.input(position).numel * (2 * _INDEX_BYTES + 4)
 
 
+def _chunked_loss(call: _Call) -> int:
+    """A chunk's scores before and after the log-softmax, and a 16-bit product before it is added to the gradient."""
+    hidden, weight = call.input(0), call.input(1)
+    dtype, rows = ops.literal(call.node, -3), min(ops.literal(call.node, -2), hidden.shape[0])
+    scores = rows * weight.shape[1] * (dtype.itemsize + max(dtype.itemsize, hidden.dtype.itemsize))
+    narrow = weight.numel * (2 + 4) if hidden.dtype.itemsize < 4 else 0
+    return scores + narrow + hidden.shape[0] * (1 + _INDEX_BYTES) + 2 * rows * hidden.shape[1] * hidden.wide_itemsize
+
+
 _ON_ANY_DEVICE: dict[str, Rule] = {
     "_safe_softmax": _safe_softmax,
     "logsumexp": lambda call: call.input(0).nbytes + 2 * call.output.nbytes,
@@ -192,6 +201,7 @@ _ON_ANY_DEVICE: dict[str, Rule] = {
     "split_embedding_backward": lambda call: _local_indices(2)(call) + _contiguous_copies(call),
     "split_nll_loss": lambda call: _local_indices(2)(call) + _contiguous_copies(call),
     "split_nll_loss_backward": lambda call: _local_indices(3)(call) + _contiguous_copies(call),
+    "chunked_cross_entropy": _chunked_loss,
     "split_mean": lambda call: call.output.nbytes,
     **dict.fromkeys(
         (

@@ -8,8 +8,10 @@ from autopar.errors import VerifierError
 from autopar.ir.program import Program
 from autopar.ir.verifier import verify
 from autopar.passes.bucket_communication import bucket_communication
+from autopar.passes.chunked_loss import chunked_loss
 from autopar.passes.context import Context, Decision
 from autopar.passes.offload import offload
+from autopar.passes.overlap import overlap
 from autopar.passes.pipeline_split import pipeline_split
 from autopar.passes.precision import precision
 from autopar.passes.recompute import recompute
@@ -22,6 +24,7 @@ from autopar.passes.user_pass.definition import Pass
 PASSES: dict[str, Callable[[Program, Context], Program]] = {
     "capture": lambda program, context: program,
     "precision": precision,
+    "chunked_loss": chunked_loss,
     "tensor_parallel": tensor_parallel,
     "sequence_parallel": sequence_parallel,
     "pipeline_split": pipeline_split,
@@ -29,6 +32,7 @@ PASSES: dict[str, Callable[[Program, Context], Program]] = {
     "recompute": recompute,
     "bucket_communication": bucket_communication,
     "offload": offload,
+    "overlap": overlap,
 }
 
 

@@ -22,6 +22,7 @@ def _op(name: str, doc: str) -> Callable[..., Any]:
 
 result = _op("result", "(value, index): hand a value to the caller.")
 split_result = _op("split_result", "(part, shape, split, index): the same, gathered only if the caller reads it.")
+lazy_result = _op("lazy_result", "(left, right, bias, shape, dtype, index): the same for a product, made if read.")
 write_back = _op("write_back", "(tensor, value): the model's in-place update of a buffer or an input.")
 input_gradient = _op("input_gradient", "(value, tensor index): the gradient of a tensor that is not a parameter.")
 gradient = _op("gradient", "(value, parameter): this rank's gradient, before it is given a bucket.")
@@ -62,7 +63,7 @@ wait = _op("wait", "(start): the collective's result. It is the start's argument
 BUCKET_STARTS = frozenset({start_gather, start_reduce, start_replica_sum})
 """These serve other data-parallel ranks too, so they run even if this rank's trace has no use for them."""
 STARTS = BUCKET_STARTS | {start_all_reduce, start_all_gather, start_reduce_scatter}
-RESULTS = (result, split_result)
+RESULTS = (result, split_result, lazy_result)
 WRITES = (gradient, write_gradient, write_product, adopt_gradient)
 EFFECTS = BUCKET_STARTS | {*WRITES, *RESULTS, write_back, input_gradient, keep_weights, keep_gradients, defer_gradients}
 EFFECTS |= {send, receive}
@@ -99,9 +100,13 @@ def defined_sizes(node: fx.Node) -> list[tuple[sympy.Symbol, tuple[int, ...]]]:
             for index, each in enumerate(value if isinstance(value, tuple) else value.shape):
                 yield from walk(each, (*path, index))
         elif isinstance(value, sympy.Basic):
-            yield from ((each, path) for each in value.free_symbols if each.name.startswith(("u", "zuf")))
+            yield from ((each, path) for each in value.free_symbols if depends_on_data(each))
 
     return list(walk(facts(node).value, ()))
+
+
+def depends_on_data(size: Any) -> bool:
+    return isinstance(size, sympy.Basic) and any(each.name.startswith(("u", "zuf")) for each in size.free_symbols)
 
 
 def is_view(node: fx.Node) -> bool:

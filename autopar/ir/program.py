@@ -77,6 +77,8 @@ class Program:
     schedule: Schedule | None = None
     recomputed: frozenset[str] = frozenset()
     """The names of the nodes of forward that backward computes again."""
+    fuses: bool = False
+    """Whether a kernel compiler gets the regions between products and collectives."""
     is_traced: bool = True
     """False for the stand-in that is used before the model is first called."""
 

@@ -12,6 +12,7 @@ from autopar.cost_models.prediction import CostModel
 from autopar.errors import StrategyError
 from autopar.ir.mesh import Mesh
 from autopar.ir.program import Program
+from autopar.passes.chunked_loss import worth_chunking
 from autopar.passes.context import Context, budget_bytes
 from autopar.passes.order import PASSES
 from autopar.passes.recompute.rewrite import recomputing
@@ -115,13 +116,18 @@ class Estimator(Generic[Source]):
             precision=strategy.precision,
             overrides=overrides,
         )
-        key: tuple[Any, ...] = (traced.program.graph, local.tp, repr(overrides))
+        key: tuple[Any, ...] = (traced.program.graph, local.tp, strategy.compiler, repr(overrides))
         # Only for a pipeline does tensor parallelism leave the graph in a form that can be cut.
-        program = replace(traced.program, mesh=Mesh(tp=local.tp, pp=2))
+        program = replace(traced.program, mesh=Mesh(tp=local.tp, pp=2), fuses=strategy.compiler == "inductor")
         context = Context(local, self.costs(local, program))
         for name, run in PASSES.items():
             if name == "bucket_communication":
                 break
+            if name == "chunked_loss":
+                # One trace serves all sizes, and whether chunks pay depends on them.
+                if not (self._profile.chunks_loss and (heads := worth_chunking(program, context.costs))):
+                    continue
+                key += tuple(each.loss.name for each in heads)
             if name == "pipeline_split":
                 uncut = self._uncut.setdefault(key, Uncut(program))
                 program = uncut.whole

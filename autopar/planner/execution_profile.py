@@ -22,6 +22,7 @@ from autopar.ir.sharding import Schedule
 class ExecutionProfile:
     fuses_pointwise: bool = False
     """Whether a pointwise op runs inside the memory-bound kernels that read it. It changes time only."""
+    chunks_loss: bool = True
     gradient_dtype: torch.dtype | None = None
     """That in which gradients are kept and summed."""
     optimizer_bytes: int | None = None

@@ -49,7 +49,8 @@ class Resolution:
         self, program: Program, rank: int, settled: Settled, passes: Sequence[Pass] = (), accumulating: bool = False
     ) -> list[Outcome]:
         context = Context(self.strategy, self.costs(program, accumulating), settled)
-        outcomes = run_passes(replace(program, mesh=self.mesh, rank=rank), context, passes)
+        program = replace(program, mesh=self.mesh, rank=rank, fuses=self.strategy.compiler == "inductor")
+        outcomes = run_passes(program, context, passes)
         return [replace(each, decisions=self.decisions.get(each.name, ()) + each.decisions) for each in outcomes]
 
     def run_for_group(

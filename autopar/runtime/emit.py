@@ -14,8 +14,10 @@ from torch import fx
 
 from autopar.ir import ops
 from autopar.ir.collectives import collective, pairs_up
-from autopar.ir.facts import Phase, facts
+from autopar.ir.facts import Phase, TensorType, facts
 from autopar.ir.program import Program
+from autopar.ir.regions import is_alias, regions
+from autopar.runtime.fusion import Fused, size_carrier
 from autopar.runtime.step import Step
 from autopar.torch_private import PythonReferenceAnalysis, sympy_interp
 
@@ -34,8 +36,12 @@ def saved_values(program: Program) -> list[fx.Node]:
 def emit(program: Program, phase: Phase, backend: str, nodes: Iterable[fx.Node] | None = None) -> fx.GraphModule:
     """`values` is keyed by `(kind, index)` for placeholders and by name for saved values, as is `saved`."""
     emitter = _Emitter(program, backend)
-    for node in program.phase(phase) if nodes is None else nodes:
-        if node.op != "placeholder":
+    nodes = list(program.phase(phase) if nodes is None else nodes)
+    fused = {node: region for region in regions(nodes) for node in region} if program.fuses else {}
+    for node in nodes:
+        if node in fused and node is fused[node][-1]:
+            emitter.lower_region(fused[node])
+        elif node.op != "placeholder" and node not in fused:
             emitter.lower(node)
     saved = {each.name: emitter.value(each) for each in saved_values(program)} if phase == "forward" else {}
     emitter.graph.output((emitter.results, saved))  # type: ignore[arg-type]
@@ -53,13 +59,16 @@ class _Emitter:
     def __init__(self, program: Program, backend: str) -> None:
         self.program, self.backend = program, backend
         self.graph = fx.Graph()
-        self.step, self.values = self.graph.placeholder("step"), self.graph.placeholder("values")
         self.results: dict[int, Any] = {}
         self.constants: dict[str, Any] = {}
         self._lowered: dict[fx.Node, fx.Node] = {}
         self._sizes: dict[sympy.Basic, Any] = {}
         self._tracer = fx.proxy.GraphAppendingTracer(self.graph)
         self._phase: Phase = "forward"
+        self._add_placeholders()
+
+    def _add_placeholders(self) -> None:
+        self.step, self.values = self.graph.placeholder("step"), self.graph.placeholder("values")
 
     def _call(self, target: Any, args: tuple[Any, ...], name: str, kwargs: Any = None) -> fx.Node:
         return self.graph.create_node("call_function", target, args, kwargs, name=name)
@@ -84,14 +93,38 @@ class _Emitter:
         key = (origin.kind, origin.index) if origin else node.name
         return self.graph.create_node("call_method", "pop", (self.values, key), name=node.name)
 
+    def _symbol(self, symbol: sympy.Symbol) -> fx.Node:
+        return self._call(Step.size, (self.step, symbol.name), symbol.name)
+
     def _size(self, expression: Any) -> Any:
         if expression not in self._sizes:
             for symbol in sorted(expression.free_symbols - self._sizes.keys(), key=str):
-                self._sizes[symbol] = self._call(Step.size, (self.step, symbol.name), symbol.name)
+                self._sizes[symbol] = self._symbol(symbol)
             symbols: Any = {each: fx.Proxy(self._sizes[each], self._tracer) for each in expression.free_symbols}
             computed = sympy_interp(PythonReferenceAnalysis, symbols, expression)
             self._sizes[expression] = getattr(computed, "node", computed)
         return self._sizes[expression]
+
+    def lower_region(self, members: list[fx.Node]) -> None:
+        """Views that leave the region are taken outside it, where they cost less and keep their meaning."""
+        self._phase, inside = facts(members[0]).phase, set(members)
+        leaving: set[fx.Node] = set()
+        for node in reversed(members):
+            if any(each not in inside or (each in leaving and is_alias(each)) for each in node.users):
+                leaving.add(node)
+        outputs = [node for node in members if node in leaving and not is_alias(node)]
+        sources = list(dict.fromkeys(each for node in members for each in node.all_input_nodes if each not in inside))
+        region = _Region(self.program, sources)
+        graph = region.build(members, outputs)
+        inputs, types = list(map(self.value, sources)), [facts(each).value for each in sources]
+        if region.symbols:
+            inputs.append(self._call(size_carrier, tuple(map(self.value, region.symbols)), "sizes"))
+            types.append(TensorType((0, *region.symbols), torch.float32))
+        call = self._call(operator.call, (self._constant(Fused(graph, tuple(types))), *inputs), "region")
+        for position, node in enumerate(outputs):
+            self._lowered[node] = self._call(operator.getitem, (call, position), node.name)
+        for node in (each for each in members if each in leaving and is_alias(each)):
+            self.lower(node)
 
     def lower(self, node: fx.Node) -> None:
         self._phase = facts(node).phase
@@ -116,7 +149,35 @@ class _Emitter:
             target = _RELAXED.get(target, target)
         lowered = self._lowered[node] = self._call(target, args, node.name, kwargs)
         lowered.meta["facts"] = facts(node)
-        if node.target is ops.split_result:
+        if node.target in ops.RESULTS:
             self.results[ops.literal(node)] = lowered
         for symbol, path in ops.defined_sizes(node):
             self._sizes[symbol] = self._call(Step.define_size, (self.step, symbol.name, lowered, path), symbol.name)
+
+
+class _Region(_Emitter):
+    """A function of plain tensors. Its names say nothing of the block, so equal regions have equal code."""
+
+    def __init__(self, program: Program, sources: list[fx.Node]) -> None:
+        self._sources = sources
+        self.symbols: list[sympy.Symbol] = []
+        super().__init__(program, "")
+
+    def _add_placeholders(self) -> None:
+        self._lowered = {each: self.graph.placeholder(f"input_{i}") for i, each in enumerate(self._sources)}
+        self._carrier = self.graph.placeholder("sizes")
+
+    def _call(self, target: Any, args: tuple[Any, ...], name: str, kwargs: Any = None) -> fx.Node:
+        return super()._call(target, args, "value", kwargs)
+
+    def _symbol(self, symbol: sympy.Symbol) -> fx.Node:
+        self.symbols.append(symbol)
+        return self.graph.call_method("size", (self._carrier, len(self.symbols)))
+
+    def build(self, members: list[fx.Node], outputs: list[fx.Node]) -> fx.Graph:
+        for node in members:
+            self.lower(node)
+        self.graph.output(tuple(map(self.value, outputs)))
+        if not self.symbols:
+            self.graph.erase_node(self._carrier)
+        return self.graph

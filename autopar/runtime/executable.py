@@ -223,8 +223,10 @@ class Executable:
             self.world.roll_call(
                 "exchanging weights after an optimizer step or an edit", "shard", (self._identity, sorted(changed))
             )
+            weights = self.session.gradients.weights
             with torch.no_grad():
-                update.forward(Step(self.session.gradients, self.schedule, {}), {})
+                update.forward(Step(self.session.gradients, self.schedule, {}, is_late=weights.may_arrive_late()), {})
+            weights.arrivals.watch()
 
 
 def _weights_read(program: Program) -> frozenset[int]:

@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 
+from autopar.ir.loss_kernels import projection
 from autopar.ir.sharding import Schedule
 from autopar.ir.split import Split
 from autopar.runtime import tensor_collectives, transport
 from autopar.runtime.draws import Draws
 from autopar.runtime.gradients import Gradients, OpenBucket
+from autopar.runtime.lazy_result import LazyResult
 from autopar.runtime.offload_step import Paging
-from autopar.runtime.split_result import SplitResult
 from autopar.runtime.transport import Transfer
 
 
@@ -27,6 +28,8 @@ class Step(Paging):
     seed: int = 0
     present: Collection[int] = ()
     """The parameters that have a gradient, on any rank, once this backward is done."""
+    is_late: bool = False
+    """Whether a weight exchange leaves its waits to whoever reads the weights next."""
     inbox: dict[Any, Any] = field(default_factory=dict)
     outbox: dict[Any, Any] = field(default_factory=dict)
     """What a pipeline stage gets from its neighbour and leaves for it. The timetable says when they travel."""
@@ -71,7 +74,16 @@ class Step(Paging):
             world.roll_call("reading an output that tensor parallelism splits, such as logits", "tp", (index, shape))
             return tensor_collectives.all_gather(world, part, shape, Split(*split), world.backend == "gloo").wait(world)
 
-        return SplitResult(shape, part, [gather])
+        return LazyResult(shape, part, [gather])
+
+    def lazy_result(
+        self, left: torch.Tensor, right: torch.Tensor, bias: Any, shape: Sequence[int], dtype: torch.dtype, index: int
+    ) -> torch.Tensor:
+        def compute() -> torch.Tensor:
+            with torch.autocast(left.device.type, enabled=False):
+                return projection(left, right, bias).view(shape).to(dtype)
+
+        return LazyResult(shape, left.new_empty(0, dtype=dtype), [compute])
 
     def send(self, value: Any, name: str) -> None:
         self.outbox[name] = value
@@ -102,8 +114,11 @@ class Step(Paging):
     def weight(self, flat: torch.Tensor, start: int, stop: int, shape: tuple[int, ...]) -> torch.Tensor:
         return flat[start:stop].view(shape)
 
-    def keep_weights(self, flat: torch.Tensor, index: int) -> None:
-        self.weights.keep(self.schedule.weights[index], flat)
+    def keep_weights(self, flat: torch.Tensor | Transfer, index: int) -> None:
+        if isinstance(flat, Transfer):
+            self.weights.expect(self.schedule.weights[index], flat)
+        else:
+            self.weights.keep(self.schedule.weights[index], flat)
 
     def open_bucket(self, index: int) -> OpenBucket:
         return self.gradients.open(self.schedule.gradients[index])
@@ -127,8 +142,8 @@ class Step(Paging):
         with self.world.guard("reducing gradients"):
             return transport.all_reduce(self.world, self.schedule.gradients[index].replica_axis, _flat(share))
 
-    def wait(self, transfer: Transfer) -> torch.Tensor:
-        return transfer.wait(self.world)
+    def wait(self, transfer: Transfer) -> Any:
+        return transfer if self.is_late else transfer.wait(self.world)
 
     def keep_gradients(self, share: OpenBucket | torch.Tensor, index: int) -> None:
         self.gradients.keep(self.schedule.gradients[index], _flat(share), self.present)

@@ -9,10 +9,13 @@ from torch import nn
 
 from autopar.ir.program import Parameter, Program
 from autopar.ir.sharding import Bucket, Segment, Slot
+from autopar.runtime.late_weights import Arrivals
 from autopar.runtime.offload_store import Store, release
 from autopar.runtime.placement import Placement
 from autopar.runtime.sharded_tensor import Shard, ShardedParameter, ShardedTensor
+from autopar.runtime.transport import Transfer
 from autopar.runtime.world import World
+from autopar.torch_private import storage_users
 
 RETIRED: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
 """By id, the parameters that `compile` has replaced. An optimizer that holds one would train nothing."""
@@ -32,6 +35,7 @@ class Weights:
         assert program.partition
         partition, self.stores = program.partition, stores
         self.partition, self.world, self.described, self.splits = partition, world, described, program.splits
+        self.arrivals = Arrivals(world)
         self._holders = [program.holders(index) for index in range(len(described))]
         self.parameters: list[nn.Parameter] = list(model.parameters())
         self.ownership = [self._ownership(index) for index in range(len(described))]
@@ -75,7 +79,8 @@ class Weights:
                 release(flats[id(segment)])
 
     def flush(self) -> None:
-        """Let the host read what was evicted."""
+        """Let the host read what was evicted or is still arriving."""
+        self.arrivals.wait()
         for store in self.stores.values():
             store.flush()
 
@@ -144,6 +149,7 @@ class Weights:
 
     def read(self, index: int) -> torch.Tensor:
         """The tensor that graphs read for a parameter that is not gathered."""
+        self.arrivals.wait_for(index)
         segment, slot = self.partition.places[index]
         if segment.working_dtype is None:
             return self.local(index)
@@ -162,6 +168,7 @@ class Weights:
 
     def cast(self, index: int) -> None:
         """Bring this rank's part of a working copy up to date."""
+        self.arrivals.wait()
         (segment, slot), master, parameter = self.partition.places[index], self.local(index), self.parameters[index]
         span = self._span(segment)
         start = max(slot.start, span.start) - (span.start if segment.stage == 3 else 0)
@@ -212,6 +219,26 @@ class Weights:
         for slot in bucket.slots if self._displaced(bucket) else ():
             local = self.local(slot.parameter)
             local.data.copy_(flat[slot.start : slot.stop].view(local.shape))
+
+    def may_arrive_late(self) -> bool:
+        """Whether every way to the exchanged weights can be made to wait: no alias of them is alive."""
+        self.arrivals.wait()
+        for segment in (each for each in self.partition.segments if each.stage in (1, 2) and self._is_here(each)):
+            kinds = {type(self.parameters[index]) for index in segment.bucket.parameters}
+            is_private = bool(segment.working_dtype) or (
+                kinds <= {nn.Parameter, ShardedParameter}
+                and not self._displaced(segment.bucket)
+                and storage_users(self._flats[id(segment)]) == 1 + len(segment.bucket.slots)
+            )
+            if segment.offload or not is_private:
+                return False
+        return True
+
+    def expect(self, bucket: Bucket, transfer: Transfer) -> None:
+        is_copy = self.partition.places[bucket.slots[0].parameter][0].working_dtype is not None
+        self.arrivals.expect(
+            transfer, {index: None if is_copy else self.parameters[index] for index in bucket.parameters}
+        )
 
     def touch(self, changed: Iterable[int]) -> None:
         for index in changed:

@@ -13,9 +13,9 @@ from autopar.ir.facts import TensorType, facts
 from autopar.ir.program import Builder, Program
 from autopar.runtime.emit import emit
 from autopar.runtime.executable import Executable, Session
+from autopar.runtime.lazy_result import LazyResult
 from autopar.runtime.parcels import Delivery, share
 from autopar.runtime.sharded_tensor import ShardedTensor
-from autopar.runtime.split_result import SplitResult
 from autopar.runtime.stage_gradients import across_stages
 from autopar.runtime.step import Step
 from autopar.runtime.world import World
@@ -143,5 +143,5 @@ class _Unbucketed:
 
 
 def _whole(value: Any) -> Any:
-    value = value.whole() if isinstance(value, ShardedTensor | SplitResult) else value
+    value = value.whole() if isinstance(value, ShardedTensor | LazyResult) else value
     return value.detach().clone() if isinstance(value, torch.Tensor) else value

@@ -11,7 +11,7 @@ from autopar.ir.program import Program
 
 aten = torch.ops.aten
 _RESHAPES = {"view", "_unsafe_view", "reshape", "t", "transpose", "permute", "expand", "unsqueeze", "squeeze"}
-_WEIGHT_FORMS = (aten._to_copy.default, aten.zeros_like.default, kernels.take)
+_WEIGHT_FORMS = (aten._to_copy.default, aten.clone.default, aten.zeros_like.default, kernels.take)
 _FOLLOWERS = (operator.getitem, ops.wait, ops.start_all_reduce, ops.start_reduce_scatter, kernels.take)
 
 

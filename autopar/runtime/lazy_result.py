@@ -1,4 +1,4 @@
-"""A result that each tensor-parallel rank has a part of, such as logits. It is gathered only if someone reads it."""
+"""A result, such as logits, that is gathered from the tensor-parallel ranks or computed only if someone reads it."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,12 +8,12 @@ import torch
 from autopar.torch_private import no_torch_function, pytree, wrapper_tensor
 
 
-class SplitResult(torch.Tensor):
+class LazyResult(torch.Tensor):
     """Autograd sees an ordinary tensor of the whole shape, so a loss computed from it sends back a whole gradient."""
 
     __torch_function__ = no_torch_function
     _value: list[Any]
-    """The function that gathers, until it has run, and then the whole tensor. Aliases share the list."""
+    """The function that makes it, until it has run, and then the whole tensor. Aliases share the list."""
 
     @staticmethod
     def __new__(cls: type, shape: Any, like: torch.Tensor, value: list[Callable[[], torch.Tensor]]) -> Any:
@@ -41,12 +41,12 @@ class SplitResult(torch.Tensor):
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         is_gathered = isinstance(self._value[0], torch.Tensor)
-        return repr(self._value[0]) if is_gathered else f"SplitResult(shape={tuple(self.shape)}, dtype={self.dtype})"
+        return repr(self._value[0]) if is_gathered else f"LazyResult(shape={tuple(self.shape)}, dtype={self.dtype})"
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if func is torch.ops.aten.detach.default:
-            return SplitResult(args[0].shape, args[0], args[0]._value)
-        wholes, keywords = pytree.tree_map_only(SplitResult, SplitResult.whole, (args, kwargs or {}))
+            return LazyResult(args[0].shape, args[0], args[0]._value)
+        wholes, keywords = pytree.tree_map_only(LazyResult, LazyResult.whole, (args, kwargs or {}))
         out = func(*wholes, **keywords)
         return args[0] if func._schema.is_mutable and out is wholes[0] else out

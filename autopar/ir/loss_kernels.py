@@ -1,0 +1,68 @@
+"""What the chunked loss runs. Emitted graphs call these as they are."""
+
+from collections.abc import Sequence
+
+import torch
+
+aten = torch.ops.aten
+_MEAN, _SUM = 1, 2
+
+
+def projection(hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    return hidden @ weight if bias is None else torch.addmm(bias, hidden, weight)
+
+
+def chunked_cross_entropy(
+    hidden: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    targets: torch.Tensor,
+    reduction: int,
+    ignore: int,
+    dtype: torch.dtype,
+    rows: int,
+    wanted: Sequence[bool],
+) -> tuple[torch.Tensor | None, ...]:
+    """The loss, the number of targets, and the summed loss's gradients for `hidden`, `weight.t()` and `bias`.
+
+    Unlike a mean's, these gradients do not shrink with the batch, so fp16 needs no loss scale for them.
+    """
+    wide = torch.promote_types(hidden.dtype, torch.float32)
+    shapes = (hidden.shape, weight.t().shape, weight.shape[1:])
+    by_hidden, by_weight, by_bias = (
+        hidden.new_zeros(shape, dtype=wide) if on else None for shape, on in zip(shapes, wanted, strict=True)
+    )
+    counted, loss = targets != ignore, hidden.new_zeros((), dtype=torch.promote_types(dtype, torch.float32))
+    for start in range(0, len(hidden), rows):
+        part = slice(start, start + rows)
+        scores = projection(hidden[part], weight, bias).to(dtype).log_softmax(1)
+        loss += aten.nll_loss_forward(scores, targets[part], None, _SUM, ignore)[0]
+        # Ignored rows are masked in the small factors, which saves a pass over the scores.
+        mask = counted[part, None]
+        scores = scores.exp_().scatter_add_(1, targets[part, None] * mask, -mask.to(dtype)).to(hidden.dtype)
+        if by_hidden is not None:
+            by_hidden[part] = (scores @ weight.t()).masked_fill_(~mask, 0)
+        if by_weight is not None and wide == hidden.dtype:
+            by_weight.addmm_(scores.t(), hidden[part] * mask)
+        elif by_weight is not None:
+            by_weight += scores.t() @ (hidden[part] * mask)
+        if by_bias is not None:
+            by_bias += mask.squeeze(1).to(scores.dtype) @ scores
+        del scores
+    total = counted.sum()
+    return (loss / total if reduction == _MEAN else loss).to(dtype), total.to(dtype), by_hidden, by_weight, by_bias
+
+
+def scaled_gradient(
+    unit: torch.Tensor, tangent: torch.Tensor, total: torch.Tensor, reduction: int, dtype: torch.dtype
+) -> torch.Tensor:
+    factor = tangent.to(unit.dtype) / total.clamp(min=1) if reduction == _MEAN else tangent
+    return torch.mul(unit, factor, out=torch.empty_like(unit, dtype=dtype))
+
+
+def row_numbers(like: torch.Tensor, count: int) -> torch.Tensor:
+    return torch.arange(count, device=like.device).unsqueeze(1)
+
+
+def spread_targets(targets: torch.Tensor, rows: torch.Tensor, count: int, ignore: int) -> torch.Tensor:
+    return targets.new_full((count,), ignore).index_copy_(0, rows.reshape(-1), targets)

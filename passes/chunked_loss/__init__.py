@@ -1,0 +1,163 @@
+"""Compute the vocabulary projection, its cross-entropy and their gradients a few rows at a time.
+
+Before:  logits = mm(h, w); loss = nll(log_softmax(logits)); result(logits); ...; dh = mm(dlogits, t(w))
+After:   loss, dh1, dw1 = chunked_cross_entropy(h, w); lazy_result(h, w); ...; dh = dh1 * dloss
+
+No product is repeated, since the gradients are made in forward. The logits are computed if the caller reads them, from
+copies of `h` and `w`, so that they are right after an optimizer step too. A gradient that the caller sends to them
+takes the old way.
+"""
+
+import operator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import fx
+
+from autopar.cost_models.prediction import CostModel
+from autopar.ir import loss_kernels, ops
+from autopar.ir.facts import TensorType, facts
+from autopar.ir.listing import format_bytes
+from autopar.ir.program import Builder, Program
+from autopar.passes.chunked_loss.heads import RESHAPES, Head, find_heads
+from autopar.passes.context import Context
+
+aten = torch.ops.aten
+_FEWEST_ROWS = 128
+_FEWEST_CHUNKS = 4
+_GRADIENTS = ("hidden", "weight", "bias")
+
+
+def chunked_loss(program: Program, context: Context) -> Program:
+    while heads := worth_chunking(program, context.costs):
+        head = heads[0]
+        logits = format_bytes(context.costs.sizes(facts(head.chain[-1]).value.nbytes))
+        context.record(facts(head.chain[0]).module or "logits", f"{logits} of logits in chunks of {_rows(head)} tokens")
+        program = replace(program, graph=_Rewriter(head).build(program))
+    return program
+
+
+def _rows(head: Head) -> int:
+    """Each chunk passes over the weight and its gradient, which costs little from half the hidden size on."""
+    return max(_FEWEST_ROWS, facts(head.hidden).value.shape[1] // 2)
+
+
+def worth_chunking(program: Program, costs: CostModel) -> list[Head]:
+    """With fewer tokens, the copy of the weight takes what chunks save. Tensor parallelism splits the logits itself."""
+    if program.mesh.tp > 1:
+        return []
+
+    def is_worth(head: Head) -> bool:
+        (tokens, width), vocabulary = facts(head.hidden).value.shape, facts(head.weight).value.shape[1]
+        return isinstance(width, int) and vocabulary > 2 * width and costs.sizes(tokens) >= _FEWEST_CHUNKS * _rows(head)
+
+    return list(filter(is_worth, find_heads(program)))
+
+
+class _Rewriter:
+    def __init__(self, head: Head) -> None:
+        self.head, self.builder = head, Builder()
+        self.copies = self.builder.copies
+        self.kept: dict[fx.Node, fx.Node] = {}
+        """The copies of the product's operands."""
+
+    def build(self, program: Program) -> fx.Graph:
+        head = self.head
+        for node in program.nodes:
+            if node is head.chain[0]:
+                self._keep_operands()
+            elif node is head.loss:
+                self._fuse()
+            elif node.target is ops.result and node.args[0] in head.chain:
+                value = facts(ops.operand(node)).value
+                args = (*self._operands(), value.shape, value.dtype, ops.literal(node))
+                self.builder.call(ops.lazy_result, args, facts(node))
+            elif node in head.terminals:
+                self._terminal(node)
+            elif node in head.region:
+                self._without_loss(node)
+            elif node not in head.chain and node is not ops.operand(head.loss):
+                self.builder.copy(node)
+        return self.builder.finish()
+
+    def _call(self, target: Any, args: Any, value: Any, like: fx.Node, **kwargs: Any) -> fx.Node:
+        known = replace(facts(like), value=value, origin=None)
+        return self.builder.call(target, args, known, kwargs, f"chunked_{target.__name__.partition('.')[0]}")
+
+    def _keep_operands(self) -> None:
+        for each in self.head.chain[0].all_input_nodes:
+            self.kept[each] = self.copies[each]
+            if any(user.target is ops.result for node in self.head.chain for user in node.users):
+                self.kept[each] = self._call(
+                    aten.clone.default, (self.copies[each],), facts(each).value, self.head.loss
+                )
+
+    def _operands(self) -> tuple[Any, ...]:
+        return self.kept[self.head.hidden], self.kept[self.head.weight], self.head.bias and self.kept[self.head.bias]
+
+    def _fuse(self) -> None:
+        head, loss = self.head, self.head.loss
+        hidden, (width, vocabulary) = facts(head.hidden).value, facts(head.weight).value.shape
+        shapes = {"hidden": hidden.shape, "weight": (vocabulary, width), "bias": (vocabulary,)}
+        wanted = [each in head.terminals.values() for each in _GRADIENTS]
+        wide = torch.promote_types(hidden.dtype, torch.float32)
+        gradients = [
+            TensorType(shapes[each], wide) if on else None for each, on in zip(_GRADIENTS, wanted, strict=True)
+        ]
+        options = (ops.argument(loss, "reduction"), ops.argument(loss, "ignore_index"), facts(loss).value[0].dtype)
+        args = (*self._operands(), self._targets(), *options, _rows(head), wanted)
+        self.copies[loss] = self.builder.call(
+            loss_kernels.chunked_cross_entropy,
+            args,
+            replace(facts(head.chain[0]), value=(*facts(loss).value, *gradients), dp="split"),
+        )
+        self.units = {
+            name: self._call(operator.getitem, (self.copies[loss], position), value, loss)
+            for position, (name, value) in enumerate(zip(_GRADIENTS, gradients, strict=True), 2)
+            if value
+        }
+        # What is left of backward reads the copies, so a sharded weight need not be gathered again.
+        self.copies.update(self.kept)
+
+    def _targets(self) -> fx.Node:
+        """One for each row of the product. The rows that the model slices away are ignored."""
+        head, loss, targets = self.head, self.head.loss, self.copies[ops.operand(self.head.loss, 1)]
+        tokens = facts(head.hidden).value.shape[0]
+        if facts(targets).value.shape == (tokens,):
+            return targets
+        rows = self._call(loss_kernels.row_numbers, (targets, tokens), TensorType((tokens, 1), torch.int64), loss)
+        for node in head.chain[1:]:
+            value = TensorType((*facts(node).value.shape[:-1], 1), torch.int64)
+            if ops.name_of(node) in RESHAPES:
+                rows = self._call(aten.reshape.default, (rows, list(value.shape)), value, loss)
+            elif ops.name_of(node) == "slice":
+                rows = self._call(node.target, (rows, *node.args[1:]), value, loss)
+        args = (targets, rows, tokens, ops.argument(loss, "ignore_index"))
+        return self._call(loss_kernels.spread_targets, args, TensorType((tokens,), torch.int64), loss)
+
+    def _without_loss(self, node: fx.Node) -> None:
+        """Keep what comes from the logits' own tangent. A node without any stays absent."""
+        present = [each for each in node.all_input_nodes if each in self.copies and facts(each).feeds]
+        if node is self.head.loss_backward or not present:
+            return
+        if node.target is aten.add.Tensor and len(present) == 1:
+            self.copies[node] = self.copies[present[0]]
+        else:
+            self.builder.copy(node, feeds=frozenset().union(*(facts(self.copies[each]).feeds for each in present)))
+
+    def _terminal(self, node: fx.Node) -> None:
+        head, value, like = self.head, facts(node).value, self.head.loss_backward
+        unit = self.units[head.terminals[node]]
+        tangent, total = (self.copies[ops.argument(like, each)] for each in ("grad_output", "total_weight"))
+        args = (unit, tangent, total, ops.argument(like, "reduction"), value.dtype)
+        term = self._call(loss_kernels.scaled_gradient, args, replace(facts(unit).value, dtype=value.dtype), like)
+        if head.terminals[node] == "bias":
+            term = self._call(aten.view.default, (term, list(value.shape)), value, like)
+        elif node.args[1] in head.region:
+            term = self._call(aten.t.default, (term,), value, like)
+        term.meta["facts"] = replace(facts(node), feeds=facts(like).feeds)
+        self._without_loss(node)
+        if rest := self.copies.get(node):
+            term = self.builder.call(aten.add.Tensor, (term, rest), facts(node), name=f"{node.name}_sum")
+        self.copies[node] = term

@@ -1,0 +1,95 @@
+"""Put independent work between the start of each tensor-parallel collective and its wait.
+
+Before:  dw = mm(t(dy), x); dx = mm(dy, w); wait(start_all_reduce(dx))
+After:   dx = mm(dy, w); s = start_all_reduce(dx); dw = mm(t(dy), x); wait(s)
+
+A collective gets as much work as the cost model says that it lasts, since more would only hold memory. None passes
+another, so the ranks need not agree on the result. The bucket pass has already placed those between replicas.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from torch import fx
+
+from autopar.ir import ops
+from autopar.ir.collectives import collective
+from autopar.ir.facts import facts
+from autopar.ir.listing import format_seconds
+from autopar.ir.program import Builder, Program
+from autopar.passes.context import Context
+
+_MOVABLE = (ops.write_product, ops.write_gradient, ops.adopt_gradient, ops.open_bucket, ops.keep_gradients, ops.weight)
+_REACH = 48
+"""How many nodes are searched on either side."""
+
+
+def overlap(program: Program, context: Context) -> Program:
+    starts = [node for node in program.nodes if node.target in ops.STARTS - ops.BUCKET_STARTS]
+    if not starts:
+        return program
+    order, costs, total, hidden = list(program.nodes), context.costs, 0.0, 0.0
+    position = 0
+    for start in starts:
+        position = order.index(start, position)
+        seconds = costs.collective_seconds(collective(program, start, program.rank), program)
+        total += seconds
+        if order[position + 1].target is not ops.wait or ops.operand(order[position + 1]) is not start:
+            continue
+        later = _following(order[position + 2 : position + 2 + _REACH], start, order[position + 1], seconds, context)
+        covered = sum(map(costs.node_seconds, later))
+        first = max(0, position - _REACH)
+        earlier = _preceding(order[first:position], start, seconds - covered, context)
+        hidden += min(seconds, covered + sum(map(costs.node_seconds, earlier)))
+        staying = [each for each in order[first:position] if each not in earlier]
+        order[first : position + 2 + len(later)] = [*staying, start, *earlier, *later, order[position + 1]]
+        position = first + len(staying)
+    builder = Builder()
+    for node in order:
+        builder.copy(node)
+    moved = replace(program, graph=builder.graph)
+    if context.strategy.memory_budget is not None and costs.profile(moved).peak_bytes > context.budget_bytes:
+        context.record("hidden behind compute", "nothing, since the budget has no room")
+        return program
+    context.record("hidden behind compute", f"{format_seconds(hidden)} of {format_seconds(total)}")
+    return moved
+
+
+def _may_cross(node: fx.Node, start: fx.Node) -> bool:
+    """Random ops are seeded one by one, so they may. Most of the runtime's own ops keep their place."""
+    is_own = node.op == "placeholder" or node.target.__module__ == ops.__name__
+    is_free = (not is_own or node.target in _MOVABLE) and not ops.defined_sizes(node)
+    return is_free and facts(node).phase == facts(start).phase
+
+
+def _touches(node: fx.Node, start: fx.Node) -> bool:
+    return ops.view_base(ops.operand(start)) in map(ops.view_base, node.all_input_nodes)
+
+
+def _following(
+    nodes: Sequence[fx.Node], start: fx.Node, wait: fx.Node, seconds: float, context: Context
+) -> list[fx.Node]:
+    found = []
+    for node in nodes:
+        if seconds <= 0 or not _may_cross(node, start) or wait in node.all_input_nodes or _touches(node, start):
+            break
+        found.append(node)
+        seconds -= context.costs.node_seconds(node)
+    return found
+
+
+def _preceding(nodes: Sequence[fx.Node], start: fx.Node, seconds: float, context: Context) -> list[fx.Node]:
+    """Those that neither the start nor anything that stays before it needs."""
+    found: list[fx.Node] = []
+    needed = set(start.all_input_nodes)
+    for node in reversed(nodes):
+        if seconds <= 0 or not _may_cross(node, start):
+            break
+        # A write changes its bucket in place, so it must not pass another node that stays and uses the bucket.
+        is_write = node.target in (ops.write_product, ops.write_gradient)
+        if node in needed or _touches(node, start) or (is_write and ops.operand(node) in needed):
+            needed.update(node.all_input_nodes)
+        else:
+            found.append(node)
+            seconds -= context.costs.node_seconds(node)
+    return found[::-1]
