@@ -137,7 +137,7 @@ def _decide(
         hardware = (
             this_host(world.device, world.size, local_ranks(world.size)) if cluster is None else Cluster.load(cluster)
         )
-        if world.rank:
+        if world.rank and not world.is_rehearsal:
             return None
         program = traced.program if traced else skeleton(describe_parameters(model))
         return next(_SERIALS), resolve(strategy, program, hardware, passes)

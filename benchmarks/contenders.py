@@ -41,6 +41,9 @@ class Trainer:
         self.optimizer.step()
         self.optimizer.zero_grad()
 
+    def finish(self) -> None:
+        """Wait for what the last step left running, so that it is not charged to the next contender."""
+
     def collectives_per_step(self) -> int | None:
         return None
 
@@ -66,6 +69,9 @@ class DTensorTrainer(Trainer):
 
 
 class AutoparTrainer(Trainer):
+    def finish(self) -> None:
+        self.model._engine.weights.flush()
+
     def collectives_per_step(self) -> int:
         nodes = (node for module in self.model.graphs.values() for node in module.graph.nodes)
         return sum(getattr(node.target, "__name__", "").startswith("start_") for node in nodes)
@@ -77,6 +83,11 @@ def without_communication(model: nn.Module) -> Trainer:
 
 def with_ddp(model: nn.Module) -> Trainer:
     return Trainer(DistributedDataParallel(model, gradient_as_bucket_view=True), build_optimizer(model.parameters()))
+
+
+def with_compiled_ddp(model: nn.Module) -> Trainer:
+    trainer = with_ddp(model)
+    return Trainer(torch.compile(trainer.model), trainer.optimizer)
 
 
 def with_zero_redundancy(model: nn.Module) -> Trainer:
@@ -185,6 +196,7 @@ CONTENDERS = {
     for contender in (
         BASELINE,
         Contender("ddp", "DDP", with_ddp),
+        Contender("ddp-compile", "DDP with torch.compile", with_compiled_ddp),
         Contender("zero-redundancy", "ZeroRedundancyOptimizer", with_zero_redundancy),
         Contender("fsdp2", "FSDP2 without resharding", partial(with_fsdp2, reshard=False)),
         Contender("fsdp2-reshard", "FSDP2 with resharding", partial(with_fsdp2, reshard=True)),
@@ -195,6 +207,7 @@ CONTENDERS = {
         ours("autopar-1", "autopar stage 1", ("zero-redundancy",), zero=1),
         ours("autopar-2", "autopar stage 2", ("ddp", "fsdp2", "fairscale", "deepspeed-2", "autopar-greedy"), zero=2),
         ours("autopar-3", "autopar stage 3", ("fsdp2-reshard", "deepspeed-3"), zero=3),
+        ours("autopar-inductor", "autopar stage 2 with Inductor", ("ddp-compile",), zero=2, compiler="inductor"),
         ours("autopar-greedy", "autopar stage 2, greedy, no buckets", zero=2, partition="greedy", bucket_mb=0),
         Contender("dtensor-tp", "DTensor tp=2", with_dtensor, tensor_parallel=True),
         ours("autopar-tp", "autopar tp=2", ("dtensor-tp",), tp=2, sequence_parallel=False),

@@ -53,6 +53,7 @@ def take_turns(names: list[str], shape: Shape, rounds: int) -> dict[str, Measure
             dist.barrier()
             start = time.perf_counter()
             losses[name] = trainers[name].step(batches[name])
+            trainers[name].finish()
             dist.barrier()
             seconds[name].append(time.perf_counter() - start)
 
@@ -71,7 +72,7 @@ def warm_up(name: str, batch: Tensor) -> tuple[Trainer, int]:
         trainer.step(batch)
         return trainer
 
-    return measure_peak_bytes(build, lambda trainer: trainer.step(batch))
+    return measure_peak_bytes(build, lambda trainer: (trainer.step(batch), trainer.finish()))
 
 
 def merge_ranks(measurements: list[Measurement]) -> Measurement:

@@ -35,6 +35,8 @@ class World:
         self.backend = "nccl" if device.type == "cuda" else "gloo"
         self._groups: dict[Axis | None, Any] = {}
         self._is_alone = False
+        self.is_rehearsal = dist.is_initialized() and dist.get_backend() == "fake"
+        """Under torch's fake process group one process plays one rank, and the others are taken to agree with it."""
         if self.size > 1:
             with self.guard("joining the other ranks"):
                 self._host = self._new_group([self.members], "gloo", "host")
@@ -47,7 +49,7 @@ class World:
     def _new_group(self, teams: list[list[int]], backend: str, purpose: str) -> Any:
         made = _GROUPS.setdefault(dist.group.WORLD, {})
         is_everyone = self.size == dist.get_world_size()
-        timeout = timedelta(seconds=self.timeout_seconds)
+        timeout, backend = timedelta(seconds=self.timeout_seconds), "fake" if self.is_rehearsal else backend
         for team in teams:
             key = (tuple(team), backend, purpose, timeout)
             if key not in made and (is_everyone or dist.get_rank() in team):
@@ -57,6 +59,8 @@ class World:
         return mine
 
     def arrange(self, mesh: Mesh) -> None:
+        if self.is_rehearsal and mesh.pp > 1:
+            raise AutoparError("Under the fake process group a stage would wait for its neighbours for ever. Use pp=1.")
         self.mesh = mesh
         for axis in ("dp", "replica", "shard", "tp", "pp"):
             if mesh.size(axis) > 1:
@@ -93,7 +97,7 @@ class World:
         """Merge a value over the ranks in log2(n) rounds. A rank's value may arrive twice, so `merge` is idempotent."""
         peers = self.peers(axis)
         own, distance = peers.index(self.rank), 1
-        while distance < len(peers):
+        while distance < len(peers) and not self.is_rehearsal:
             value = merge(value, swap(value, peers[(own + distance) % len(peers)], peers[own - distance]))
             distance *= 2
         return value
@@ -135,7 +139,7 @@ class World:
 
     def _collect(self, value: Any, axis: Axis | None) -> list[Any]:
         values = self._spread({self.rank: value}, lambda left, right: left | right, axis, self._swap_objects)
-        return [values[rank] for rank in self.peers(axis)]
+        return [values.get(rank, value) for rank in self.peers(axis)]
 
     def roll_call(
         self, activity: str, axis: Axis | None = None, detail: Any = "", numbers: tuple[int, int, int] = (0, 0, 0)
@@ -222,7 +226,7 @@ def join(model_device: torch.device | None, timeout_seconds: float) -> torch.dev
     launched = "RANK" in os.environ and "WORLD_SIZE" in os.environ
     on_gpu = model_device is not None and model_device.type == "cuda"
     if dist.is_initialized():
-        on_gpu = on_gpu or "nccl" in dist.get_backend()
+        on_gpu = on_gpu or "nccl" in dist.get_backend() or (dist.get_backend() == "fake" and torch.cuda.is_available())
     elif launched:
         on_gpu = torch.cuda.is_available()
     if model_device is not None and model_device.type == "cuda" and (model_device.index or not launched):
