@@ -52,6 +52,8 @@ def stage_memory(
         changes[kind][min(first, end - 1)] += nbytes
         changes[kind][last + 1] -= nbytes
 
+    # A bucket that backward reads and does not gather stays from forward.
+    regathered = {bucket for kind, bucket in schedule.backward if kind == "gather"}
     started: dict[tuple[str, int], int] = {}
     for action in actions:
         position = min(action.position, end - 1)
@@ -60,7 +62,8 @@ def stage_memory(
         elif action.verb == "gathered" and (bucket := schedule.weights[action.bucket]).owner != index:
             start = started["gather", action.bucket]
             phase: Phase = "forward" if start in timing.span["forward"] else "backward"
-            uses = (timing.last_use(phase, each) for each in bucket.parameters)
+            phases: tuple[Phase, ...] = (phase,) if action.bucket in regathered else ("forward", "backward")
+            uses = (timing.last_use(each, parameter) for each in phases for parameter in bucket.parameters)
             hold("communication", bucket.nbytes, start, min(max(position, *uses), end - 1))
         elif action.verb == "reduced":
             bucket, start = schedule.gradients[action.bucket], started["reduce", action.bucket]

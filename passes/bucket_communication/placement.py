@@ -209,6 +209,10 @@ def schedule_for(program: Program, timing: Timing, bucket_bytes: int) -> Schedul
         return Schedule(bucket_bytes, weights, (), forward, ())
 
     again = sorted((need, each) for each in sharded if (need := timing.need("backward", weights[each])) is not None)
+    # Backward would begin by gathering what forward has just freed, with nothing to hide that behind, so one bucket
+    # stays. Not in a pipeline, where each forward in flight would keep it.
+    if len(again) > 2 and program.mesh.pp == 1 and not timing.partition.offload(weights[again[0][1]]):
+        del again[0]
     starts = [timing.span["backward"].start, *(need for need, _ in again)]
     ready = _fill_gaps([timing.ready(bucket) for bucket in gradients])
     entries: list[tuple[int, Literal["gather", "reduce"], int]]

@@ -133,7 +133,7 @@ def test_reductions_run_behind_compute(zero):
 def test_gathers_are_prefetched_one_ahead(phase, kind):
     final = after_passes(routed(*range(6)), 2, zero=3, partition=kind, bucket_mb=0.0003)
     gathers = [node for node in final.phase(phase) if node.target is ops.start_gather]
-    assert len(gathers) >= 5
+    assert len(gathers) >= (5 if phase == "forward" else 4)
     assert all(compute_between(final, start, *start.users) for start in gathers[1:])
     in_flight = 0
     for node in final.phase(phase):
@@ -142,11 +142,12 @@ def test_gathers_are_prefetched_one_ahead(phase, kind):
 
 
 @pytest.mark.parametrize("kind", ["construction", "even"])
-def test_backward_keeps_no_gather_of_forward_alive(kind):
+def test_backward_keeps_only_the_last_gather_of_forward_alive(kind):
     final = after_passes(from_zoo("nanogpt"), 2, zero=3, partition=kind, bucket_mb=SMALL_MB)
     read = {ops.view_base(source) for node in final.phase("backward") for source in node.all_input_nodes}
     gathered = [each for each in read if each.target is ops.wait and each.args[0].target is ops.start_gather]
-    assert {facts(each).phase for each in gathered} == {"backward"}
+    kept = {ops.literal(each.args[0]) for each in gathered if facts(each).phase == "forward"}
+    assert len(kept) == 1 and len(set(gathered)) > 4
 
 
 @pytest.mark.parametrize(
