@@ -8,6 +8,7 @@ from functools import partial
 from autopar.cost_models.prediction import Profile
 from autopar.ir.listing import listing
 from autopar.ir.program import Program
+from autopar.passes.chunked_loss import worth_chunking
 from autopar.passes.context import Decision, Settled, budget_bytes
 from autopar.passes.order import Outcome
 from autopar.passes.user_pass.definition import Pass
@@ -27,6 +28,7 @@ class Fitted:
     profile: Profile
     """Of the first tensor-parallel rank, which has the largest parts, so that its whole group judges alike."""
     fingerprint: int
+    form: Hashable
 
     @property
     def program(self) -> Program:
@@ -71,6 +73,11 @@ class Agreement:
             raise refusal(self.resolution.strategy, fitted.program, self.budget_bytes, needed_bytes, accumulating)
         return fitted
 
+    def form(self, program: Program) -> Hashable:
+        """What the passes decide by the sizes of a call, whatever the budget."""
+        heads = worth_chunking(replace(program, mesh=self.resolution.mesh), self.resolution.costs(program))
+        return tuple(each.loss.name for each in heads)
+
     def is_limited(self, program: Program) -> bool:
         """Predictions count optimizer state, which someone who only evaluates may not have."""
         return program.trains or self.resolution.strategy.memory_budget is not None
@@ -112,4 +119,6 @@ class Agreement:
             if resolution.mesh.tp * resolution.mesh.pp > 1
             else 0
         )
-        return Fitted(outcomes, resolution.costs(leading, accumulating).profile(leading), fingerprint)
+        return Fitted(
+            outcomes, resolution.costs(leading, accumulating).profile(leading), fingerprint, self.form(program)
+        )

@@ -35,7 +35,7 @@ _REMEMBERED_SIZES = 4096
 class _Compiled:
     trace: Trace
     variants: list[list[tuple[Fitted, Executable]]]
-    """From the least recomputation to the most, each with this rank's stages. A larger batch may add one."""
+    """From the least recomputation to the most, each with this rank's stages. Other sizes may add one."""
     chosen: dict[Any, list[Executable]] = field(default_factory=dict)
 
     @property
@@ -114,10 +114,12 @@ class Engine:
             symbols = tuple(replace(each, hint=call.tensors[each.tensor].shape[each.dim]) for each in program.symbols)
             program = replace(program, symbols=symbols)
             budget = self._agreement.budget_bytes if self._agreement.is_limited(program) else math.inf
+            form = self._agreement.form(program)
             fitting = (
                 stages
                 for stages in compiled.variants
-                if all(fitted.profile.peak_at(program.hints, accumulating) <= budget for fitted, _ in stages)
+                if stages[0][0].form == form
+                and all(fitted.profile.peak_at(program.hints, accumulating) <= budget for fitted, _ in stages)
             )
             if (variant := next(fitting, None)) is None:
                 variant = self._variant(self._agreement.fit(lambda: program, *call_kind(call), accumulating))

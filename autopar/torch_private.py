@@ -50,6 +50,7 @@ DATA_DEPENDENT_ERRORS = (GuardOnDataDependentSymNode, DataDependentOutputExcepti
 without_torch_function = torch._C.DisableTorchFunctionSubclass
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 guards_are_suppressed = ShapeEnv._suppress_guards_tls
+is_profiling = torch._C._autograd._profiler_enabled
 CAUSAL_MASK_CHECK = _detect_is_causal_mask.__code__
 
 
@@ -178,11 +179,6 @@ def written_arguments(func: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
 def edit_count(tensor: torch.Tensor | None) -> int:
     """Grows with each in-place op."""
     return 0 if tensor is None else tensor._version
-
-
-def storage_users(tensor: torch.Tensor) -> int:
-    """How many tensors share this one's memory, itself included."""
-    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) - 1
 
 
 def gradient_hooks(tensor: torch.Tensor) -> int:

@@ -144,7 +144,7 @@ def profile_of(run: Run) -> ExecutionProfile:
         is_wide, optimizer_bytes = run.dtype == "bf16", 12
     return ExecutionProfile(
         fuses_pointwise=run.torch_compile,
-        chunks_loss=False,
+        is_ours=False,
         gradient_dtype=torch.float32 if is_wide else None,
         optimizer_bytes=optimizer_bytes,
         flat_gradients=not run.is_fsdp,

@@ -24,7 +24,7 @@ _REACH = 48
 """How many nodes are searched on either side."""
 
 
-def overlap(program: Program, context: Context) -> Program:
+def overlap(program: Program, context: Context, within_budget: bool = True) -> Program:
     starts = [node for node in program.nodes if node.target in ops.STARTS - ops.BUCKET_STARTS]
     if not starts:
         return program
@@ -48,7 +48,7 @@ def overlap(program: Program, context: Context) -> Program:
     for node in order:
         builder.copy(node)
     moved = replace(program, graph=builder.graph)
-    if context.strategy.memory_budget is not None and costs.profile(moved).peak_bytes > context.budget_bytes:
+    if within_budget and costs.profile(moved).peak_bytes > context.budget_bytes:
         context.record("hidden behind compute", "nothing, since the budget has no room")
         return program
     context.record("hidden behind compute", f"{format_seconds(hidden)} of {format_seconds(total)}")

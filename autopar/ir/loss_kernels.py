@@ -23,10 +23,7 @@ def chunked_cross_entropy(
     rows: int,
     wanted: Sequence[bool],
 ) -> tuple[torch.Tensor | None, ...]:
-    """The loss, the number of targets, and the summed loss's gradients for `hidden`, `weight.t()` and `bias`.
-
-    Unlike a mean's, these gradients do not shrink with the batch, so fp16 needs no loss scale for them.
-    """
+    """The loss, the number of targets, and the summed loss's gradients for `hidden`, `weight.t()` and `bias`."""
     wide = torch.promote_types(hidden.dtype, torch.float32)
     shapes = (hidden.shape, weight.t().shape, weight.shape[1:])
     by_hidden, by_weight, by_bias = (

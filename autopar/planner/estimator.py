@@ -125,7 +125,7 @@ class Estimator(Generic[Source]):
                 break
             if name == "chunked_loss":
                 # One trace serves all sizes, and whether chunks pay depends on them.
-                if not (self._profile.chunks_loss and (heads := worth_chunking(program, context.costs))):
+                if not (self._profile.is_ours and (heads := worth_chunking(program, context.costs))):
                     continue
                 key += tuple(each.loss.name for each in heads)
             if name == "pipeline_split":
@@ -135,11 +135,11 @@ class Estimator(Generic[Source]):
             if key not in self._programs:
                 self._programs[key] = run(program, context)
             program = self._programs[key]
-        key += (self._profile.recomputed, *traced.stacks)
+        key += (self._profile.recomputed, self._profile.is_ours, *traced.stacks)
         if key not in self._unrollings:
             if self._profile.recomputed:
                 program = recomputing(program, self._profile.recomputed(program))
-            self._unrollings[key] = Unrolling(program, uncut, traced, self.cluster.backend)
+            self._unrollings[key] = Unrolling(program, uncut, traced, context, self._profile.is_ours)
         return self._unrollings[key], traced.program
 
     def local(self, strategy: Strategy, samples: int) -> LocalWork:

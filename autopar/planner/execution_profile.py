@@ -22,7 +22,8 @@ from autopar.ir.sharding import Schedule
 class ExecutionProfile:
     fuses_pointwise: bool = False
     """Whether a pointwise op runs inside the memory-bound kernels that read it. It changes time only."""
-    chunks_loss: bool = True
+    is_ours: bool = True
+    """Whether the loss is chunked and tensor-parallel collectives overlap, as in what `compile` emits."""
     gradient_dtype: torch.dtype | None = None
     """That in which gradients are kept and summed."""
     optimizer_bytes: int | None = None

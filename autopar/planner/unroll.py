@@ -15,6 +15,7 @@ from autopar.cost_models import memory
 from autopar.cost_models.compute import work
 from autopar.cost_models.prediction import CostModel
 from autopar.cost_models.scratch import kernel_scratch_bytes
+from autopar.cost_models.timeline import Start, Wait, simulate
 from autopar.ir import ops
 from autopar.ir.collectives import collective
 from autopar.ir.facts import Phase, facts, tensor_types
@@ -22,6 +23,8 @@ from autopar.ir.program import Program
 from autopar.ir.specialise import specialise
 from autopar.passes.bucket_communication import bucketed
 from autopar.passes.bucket_communication.placement import Timing, schedule_for
+from autopar.passes.context import Context
+from autopar.passes.overlap import overlap
 from autopar.planner.units import Uncut, Units, find_units, is_repeated
 from autopar.planner.workload import Traced
 
@@ -41,9 +44,10 @@ class _Period:
 
 
 class Unrolling:
-    def __init__(self, local: Program, uncut: Uncut, traced: Traced, backend: str) -> None:
+    def __init__(self, local: Program, uncut: Uncut, traced: Traced, context: Context, overlaps: bool) -> None:
         """`local` has been through the passes up to recompute, for a mesh without data parallelism."""
         program = bucketed(local, schedule_for(local, Timing(local), 0))
+        program, backend = overlap(program, context, False) if overlaps else program, context.costs.cluster.backend
         self.program = program = specialise(program, program.expected_results)
         self.nodes, self.uncut = list(program.nodes), uncut
         self._units: dict[bool, Units] = {}
@@ -169,15 +173,15 @@ class Unrolling:
         return sympy.Add(*(each.nbytes * int(passed[each.first] - passed[each.last + 1]) for each in storages))
 
     def seconds(self, costs: CostModel) -> tuple[np.ndarray, np.ndarray]:
-        """Per position, the time of compute and that of tensor-parallel collectives, which nothing hides."""
+        """Per position, the time of compute and what tensor-parallel collectives add to it."""
         program = self.program
         computing = np.array([costs.node_seconds(node) for node in self.nodes])
-        waiting = np.array(
-            [
-                costs.collective_seconds(collective(program, node, 0), program) if node.target in ops.STARTS else 0.0
-                for node in self.nodes
-            ]
-        )
+        waiting = np.zeros(len(self.nodes))
+        for position, node in enumerate(self.nodes):
+            if node.target in ops.STARTS:
+                start = Start(node, "tp", costs.collective_seconds(collective(program, node, 0), program))
+                beside = float(computing[position : self.nodes.index(next(iter(node.users)), position)].sum())
+                waiting[position] = simulate((start, beside, Wait(node)), costs.cluster.backend).exposed_seconds
         # Gradients that are summed over the sequence are all written at the very end, so there the blocks coincide.
         writes = np.bincount(np.array(list(self.finished.values()), dtype=int) - 1, minlength=len(self.origins))
         return computing[self.origins] * np.maximum(writes, 1), waiting[self.origins]

@@ -224,8 +224,9 @@ class Executable:
                 "exchanging weights after an optimizer step or an edit", "shard", (self._identity, sorted(changed))
             )
             weights = self.session.gradients.weights
+            weights.arrivals.wait()
             with torch.no_grad():
-                update.forward(Step(self.session.gradients, self.schedule, {}, is_late=weights.may_arrive_late()), {})
+                update.forward(Step(self.session.gradients, self.schedule, {}, is_exchange=True), {})
             weights.arrivals.watch()
 
 

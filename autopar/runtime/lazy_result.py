@@ -33,6 +33,15 @@ class LazyResult(torch.Tensor):
     def numpy(self, *, force: bool = False) -> Any:
         return self.whole().numpy(force=force)
 
+    def data_ptr(self) -> int:
+        return self.whole().data_ptr()
+
+    def untyped_storage(self) -> Any:
+        return self.whole().untyped_storage()
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.whole().__dlpack__(*args, **kwargs)
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.whole().__reduce_ex__(protocol)
 

@@ -7,6 +7,7 @@ import torch
 from autopar.errors import AutoparError
 from autopar.ir.sharding import Schedule
 from autopar.runtime.offload_store import Fetch
+from autopar.runtime.transport import Transfer
 from autopar.runtime.weights import Weights
 from autopar.torch_private import edit_count
 
@@ -61,12 +62,12 @@ class Paging:
         assert store
         return store.fetch(self.weights.stored(bucket), to_edit=bucket.owner is None)()
 
-    def evict_weights(self, flat: torch.Tensor, index: int) -> None:
-        bucket = self.schedule.weights[index]
+    def evict_weights(self, transfer: Transfer, index: int) -> None:
+        bucket, flat = self.schedule.weights[index], transfer.wait(self.weights.world)
         store = self.weights.store_of(bucket)
         assert store
         if bucket.owner != self.weights.world.index("shard"):
             store.write(self.weights.stored(bucket), flat)
             store.flush()
-            self.weights.keep(bucket, flat)
+            self.weights.copy_if_displaced(bucket, flat)
         store.release(flat)

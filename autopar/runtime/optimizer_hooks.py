@@ -278,7 +278,6 @@ def _swap_back(optimizer: Optimizer, tracked: _Tracked) -> list[_Swap]:
             if swap.piece.data_ptr() != (owned := weights.owned(swap.index)).data_ptr():
                 owned.copy_(swap.piece.detach())  # The optimizer assigned to `.data`.
             swap.piece.grad = None
-            swap.piece.data = owned.new_empty(0)  # An alias that stayed would rule out a late weight exchange.
             if swap.piece in optimizer.state:
                 optimizer.state[parameter] = optimizer.state.pop(swap.piece)
         parameter.grad = swap.gradient

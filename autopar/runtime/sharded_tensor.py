@@ -172,8 +172,6 @@ class ShardedParameter(ShardedTensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if any(getattr(each, "is_arriving", False) for each in types):
-            return NotImplemented  # That one waits for its weights, and then calls again.
         with without_torch_function():
             try:
                 return func(*args, **(kwargs or {}))

@@ -28,8 +28,8 @@ class Step(Paging):
     seed: int = 0
     present: Collection[int] = ()
     """The parameters that have a gradient, on any rank, once this backward is done."""
-    is_late: bool = False
-    """Whether a weight exchange leaves its waits to whoever reads the weights next."""
+    is_exchange: bool = False
+    """A weight exchange leaves its waits to `keep_weights`, which may put them off."""
     inbox: dict[Any, Any] = field(default_factory=dict)
     outbox: dict[Any, Any] = field(default_factory=dict)
     """What a pipeline stage gets from its neighbour and leaves for it. The timetable says when they travel."""
@@ -114,11 +114,8 @@ class Step(Paging):
     def weight(self, flat: torch.Tensor, start: int, stop: int, shape: tuple[int, ...]) -> torch.Tensor:
         return flat[start:stop].view(shape)
 
-    def keep_weights(self, flat: torch.Tensor | Transfer, index: int) -> None:
-        if isinstance(flat, Transfer):
-            self.weights.expect(self.schedule.weights[index], flat)
-        else:
-            self.weights.keep(self.schedule.weights[index], flat)
+    def keep_weights(self, transfer: Transfer, index: int) -> None:
+        self.weights.keep(self.schedule.weights[index], transfer)
 
     def open_bucket(self, index: int) -> OpenBucket:
         return self.gradients.open(self.schedule.gradients[index])
@@ -143,7 +140,7 @@ class Step(Paging):
             return transport.all_reduce(self.world, self.schedule.gradients[index].replica_axis, _flat(share))
 
     def wait(self, transfer: Transfer) -> Any:
-        return transfer if self.is_late else transfer.wait(self.world)
+        return transfer if self.is_exchange else transfer.wait(self.world)
 
     def keep_gradients(self, share: OpenBucket | torch.Tensor, index: int) -> None:
         self.gradients.keep(self.schedule.gradients[index], _flat(share), self.present)

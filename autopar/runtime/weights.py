@@ -15,7 +15,7 @@ from autopar.runtime.placement import Placement
 from autopar.runtime.sharded_tensor import Shard, ShardedParameter, ShardedTensor
 from autopar.runtime.transport import Transfer
 from autopar.runtime.world import World
-from autopar.torch_private import storage_users
+from autopar.torch_private import is_profiling
 
 RETIRED: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
 """By id, the parameters that `compile` has replaced. An optimizer that holds one would train nothing."""
@@ -215,30 +215,21 @@ class Weights:
                 )
         return flat
 
-    def keep(self, bucket: Bucket, flat: torch.Tensor) -> None:
+    def keep(self, bucket: Bucket, transfer: Transfer) -> None:
+        """Make an exchanged bucket the parameters' values, now or before they are next read."""
+        segment = self.partition.places[bucket.slots[0].parameter][0]
+        parameters = {index: self.parameters[index] for index in bucket.parameters}
+        shards = {index: each.shard for index, each in parameters.items() if isinstance(each, ShardedTensor)}
+        # The profiler crashes on a transfer that outlives it.
+        if len(shards) == len(parameters) and not self._displaced(bucket) and not is_profiling():
+            self.arrivals.expect(transfer, dict.fromkeys(shards) if segment.working_dtype else shards)
+        else:
+            self.copy_if_displaced(bucket, transfer.wait(self.world))
+
+    def copy_if_displaced(self, bucket: Bucket, flat: torch.Tensor) -> None:
         for slot in bucket.slots if self._displaced(bucket) else ():
             local = self.local(slot.parameter)
             local.data.copy_(flat[slot.start : slot.stop].view(local.shape))
-
-    def may_arrive_late(self) -> bool:
-        """Whether every way to the exchanged weights can be made to wait: no alias of them is alive."""
-        self.arrivals.wait()
-        for segment in (each for each in self.partition.segments if each.stage in (1, 2) and self._is_here(each)):
-            kinds = {type(self.parameters[index]) for index in segment.bucket.parameters}
-            is_private = bool(segment.working_dtype) or (
-                kinds <= {nn.Parameter, ShardedParameter}
-                and not self._displaced(segment.bucket)
-                and storage_users(self._flats[id(segment)]) == 1 + len(segment.bucket.slots)
-            )
-            if segment.offload or not is_private:
-                return False
-        return True
-
-    def expect(self, bucket: Bucket, transfer: Transfer) -> None:
-        is_copy = self.partition.places[bucket.slots[0].parameter][0].working_dtype is not None
-        self.arrivals.expect(
-            transfer, {index: None if is_copy else self.parameters[index] for index in bucket.parameters}
-        )
 
     def touch(self, changed: Iterable[int]) -> None:
         for index in changed:

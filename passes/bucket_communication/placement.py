@@ -182,14 +182,24 @@ def _in_order(actions: list[Action]) -> list[Action]:
 
 
 def exchanged_buckets(program: Program, schedule: Schedule) -> list[int]:
-    """The weight buckets that an optimizer step changes and that all ranks store."""
+    """The weight buckets that an optimizer step changes and that all ranks store.
+
+    Those that `step()` must wait for go first, and the others follow in the order of construction.
+    """
     assert program.partition
-    return [
+    places = program.partition.places
+
+    def urgency(index: int) -> tuple[bool, int]:
+        first = schedule.weights[index].slots[0].parameter
+        return bool(places[first][0].working_dtype or first in program.splits), first
+
+    exchanged = [
         index
         for index, bucket in enumerate(schedule.weights)
         if program.partition.stage(bucket) in (1, 2)
         and any(program.parameters[each].trainable for each in bucket.parameters)
     ]
+    return sorted(exchanged, key=urgency)
 
 
 def schedule_for(program: Program, timing: Timing, bucket_bytes: int) -> Schedule:

@@ -50,6 +50,9 @@ def worth_chunking(program: Program, costs: CostModel) -> list[Head]:
 
     def is_worth(head: Head) -> bool:
         (tokens, width), vocabulary = facts(head.hidden).value.shape, facts(head.weight).value.shape[1]
+        # The weight's gradient is summed before the loss scale is known, so in fp16 no scale could cure an overflow.
+        if facts(head.hidden).value.dtype is torch.float16:
+            return False
         return isinstance(width, int) and vocabulary > 2 * width and costs.sizes(tokens) >= _FEWEST_CHUNKS * _rows(head)
 
     return list(filter(is_worth, find_heads(program)))

@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from safetensors.torch import load, save
 from torch import nn
 
 import autopar
@@ -100,7 +101,7 @@ def errors_against_float64(precision):
     with torch.autocast("cpu", dtype):
         loss = eager(**batch)[1]
     (1024 * loss).backward()
-    assert is_chunked(model)
+    assert is_chunked(model) == (precision == "bf16")
     flat = [torch.cat([each.grad.flatten() for each in one.parameters()]) for one in (exact, eager, model)]
     return [(each - flat[0]).norm().item() for each in flat[1:]]
 
@@ -109,6 +110,21 @@ def errors_against_float64(precision):
 def test_low_precision_is_as_close_as_autocast(ranks, precision):
     ((autocast, ours),) = ranks.run(1, errors_against_float64, precision)
     assert ours <= 2 * autocast
+
+
+def by_length():
+    workload = Workload(Lm, padded_tokens)
+    model, twin, chunked = autopar.compile(workload.model()), workload.model(), []
+    for length in (4, 40, 5):
+        batch = workload.batch(size=15, length=length)
+        logits = model(**batch)[0].detach()
+        chunked.append(is_chunked(model))
+        torch.testing.assert_close(load(save({"logits": logits}))["logits"], twin(**batch)[0].detach())
+    return chunked
+
+
+def test_each_call_is_chunked_or_not_by_its_own_size_and_its_logits_have_storage(ranks):
+    assert ranks.run(1, by_length) == [[False, True, False]]
 
 
 def without_any_label():

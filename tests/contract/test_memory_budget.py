@@ -156,7 +156,7 @@ def longer_batch_on_last_rank(**fields: Any) -> None:
     model, peak_bytes = train("tower", 44 if is_last else 32, memory_budget=budget, **fields)
     (trace,) = model._engine._compiled
     assert peak_bytes <= budget
-    assert [bool(fitted.program.recomputed) for fitted, _ in trace.variants] == [False, True][: 1 + is_last]
+    assert [bool(fitted.program.recomputed) for ((fitted, _),) in trace.variants] == [False, True][: 1 + is_last]
 
 
 @pytest.mark.parametrize("layout", sweep(["one rank", "zero2", "zero3"], ["one rank", "zero3"]))

@@ -52,7 +52,8 @@ def test_each_fetch_starts_one_chunk_ahead_and_a_shared_weight_comes_twice(ranks
 def fetches_with_room(layers):
     model = autopar.compile(Chain(), {"offload": "cpu", "recompute": "none"}, example_inputs=torch.ones(64, WIDTH))
     engine = model._engine
-    *_, bucketed, leanest = (each.program for each in engine._explained)
+    programs = {each.name: each.program for each in engine._explained}
+    bucketed, leanest = programs["bucket_communication"], programs["offload"]
     costs = engine.resolution.costs(leanest)
     profile = costs.profile(leanest)
     budget = profile.peak_bytes + layers * LAYER_BYTES

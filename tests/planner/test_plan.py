@@ -112,7 +112,7 @@ def test_formulas_give_the_estimate_at_another_length_and_the_longest_that_fits(
     def at(length):
         return autopar.estimate(on_meta(), fields, tokens(length=length), cluster="2xa100")
 
-    found = formulas(at(64)._estimate)
+    found = formulas(at(256)._estimate)  # Long enough for the chunked loss, since formulas hold decisions fixed.
     longest = found.largest("seq")
     sizes = {each: longest if each.name == "seq" else value for each, value in found.sizes.items()}
     assert float(sympy.sympify(found.peak_bytes).xreplace(sizes)) == pytest.approx(at(longest).peak_bytes, rel=0.01)
