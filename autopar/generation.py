@@ -33,7 +33,9 @@ def served(engine: Engine, generate: Callable[..., Any]) -> Callable[..., Any]:
             engine.weights.flush()
             service = WeightService(engine.session)
             try:
-                _decode_as_one(engine.world, pytree.tree_leaves((args, kwargs)))
+                shared = {name: each for name, each in kwargs.items() if name != "streamer"}
+                _require_same(engine.world, (args, shared, getattr(engine.model, "generation_config", None)))
+                _share_randomness(engine.world)
                 with EagerWeights(engine.weights, service):
                     output = generate(*args, **kwargs)
             except OutOfStepError:
@@ -42,18 +44,26 @@ def served(engine: Engine, generate: Callable[..., Any]) -> Callable[..., Any]:
                 service.serve_the_others()
                 raise
             service.serve_the_others()
+            # A logits processor or a time limit may differ in ways that the arguments do not show.
+            _require_same(engine.world, getattr(output, "sequences", output))
             return output
 
     return run
 
 
-def _decode_as_one(world: World, arguments: list[Any]) -> None:
-    """The ranks of a replica compute each token together, so they need one prompt and one stream of random numbers."""
-    settings = zlib.crc32(repr([each for each in arguments if isinstance(each, SCALARS)]).encode())
+def _require_same(world: World, values: Any) -> None:
+    """The ranks of a replica compute each token together."""
+    for axis in (each for each in _REPLICA if world.mesh.size(each) > 1):
+        leaves = pytree.tree_leaves(values)
+        leaves += pytree.tree_leaves([each.to_dict() for each in leaves if hasattr(each, "to_dict")])
+        settings = zlib.crc32(repr([each for each in leaves if isinstance(each, SCALARS)]).encode())
+        BatchCheck(world, axis)([each for each in leaves if isinstance(each, torch.Tensor)], settings)
+
+
+def _share_randomness(world: World) -> None:
     generators = [torch.default_generator]
     generators += [torch.cuda.default_generators[world.device.index]] if world.device.type == "cuda" else []
     for axis in (each for each in _REPLICA if world.mesh.size(each) > 1):
-        BatchCheck(world, axis)([each for each in arguments if isinstance(each, torch.Tensor)], settings)
         for generator in generators:
             world.broadcast(state := generator.get_state(), axis)
             generator.set_state(state)

@@ -1,15 +1,18 @@
 """Fine-tune T5 of any size on any number of ranks, validate with beam search, and export it for plain transformers.
 
 torchrun --standalone --nproc-per-node 2 examples/finetune_t5.py --output run
-torchrun --standalone --nproc-per-node 8 examples/finetune_t5.py --output run --model google-t5/t5-11b --bf16 \\
+torchrun --standalone --nproc-per-node 8 examples/finetune_t5.py --output run --model ./t5-11b --bf16 \\
     --train pairs.jsonl --validation held_out.csv
 
+Weights must be safetensors; save_pretrained converts a model that has only pickles.
 Started again with the same --output, on any number of ranks, it goes on from the last checkpoint.
 """
 
 import argparse
 import json
+import math
 import random
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +55,7 @@ def parse_arguments() -> tuple[argparse.Namespace, list[Pair], list[Pair]]:
     option("--beams", 3, "for validation")
     option("--zero", 3, "sharding stage", type=int, choices=range(4))
     option("--recompute", "full", "what backward computes again", choices=("none", "selective", "full", "auto"))
+    option("--timeout", 3600, "seconds that a rank waits for the others, as during a download")
     parser.add_argument("--bf16", action="store_true", help="compute in bfloat16")
     parser.add_argument("--no-dropout", action="store_true", help="turn dropout off, to compare runs")
     arguments = parser.parse_args()
@@ -132,11 +136,21 @@ def main() -> None:
     )
     overrides = {"dropout_rate": 0.0} if arguments.no_dropout else {}
     model = autopar.from_pretrained(
-        arguments.model, strategy, model_class=AutoModelForSeq2SeqLM, dtype=torch.float32, **overrides
+        arguments.model,
+        strategy,
+        model_class=AutoModelForSeq2SeqLM,
+        dtype=torch.float32,
+        timeout=arguments.timeout,
+        **overrides,
     ).train()
     optimizer = torch.optim.Adafactor(model.parameters(), lr=arguments.learning_rate)
-    is_resumed = (checkpoint / "autopar-checkpoint.json").exists()
-    losses: list[float] = autopar.load(checkpoint, model, optimizer)["losses"] if is_resumed else []
+    data = {"batch size": arguments.batch_size, "checksum": zlib.crc32(json.dumps(training).encode())}
+    losses: list[float] = []
+    if (checkpoint / "autopar-checkpoint.json").exists():
+        saved = autopar.load(checkpoint, model, optimizer)
+        if saved["data"] != data:
+            raise SystemExit(f"{checkpoint} is of other training data or another --batch-size. Give a new --output.")
+        losses, optimizer.param_groups[0]["lr"] = saved["losses"], arguments.learning_rate
 
     def say(text: str) -> None:
         if model.dp_rank == 0:
@@ -155,8 +169,12 @@ def main() -> None:
         optimizer.zero_grad()
         losses.append(total(model, loss).item() / model.dp_size)
         say(f"step {step + 1:4}  loss {losses[-1]:.4f}")
+        if not math.isfinite(losses[-1]):
+            raise SystemExit(
+                "The loss is not finite. The last checkpoint is intact: resume with a lower --learning-rate."
+            )
         if len(losses) % arguments.save_every == 0 or len(losses) == arguments.steps:
-            autopar.save(checkpoint, model, optimizer, extra={"losses": losses})
+            autopar.save(checkpoint, model, optimizer, extra={"losses": losses, "data": data})
 
     predictions = validate(model, tokenizer, validation, arguments)
     right = sum(row["output"].strip() == row["target"].strip() for row in predictions)

@@ -72,6 +72,10 @@ class _Load:
                 OptimizerLoad(each, self._weights, entry, self._reads)
                 for each, entry in zip(optimizers, saved["optimizers"], strict=False)
             ]
+        if optimizers and self.world.rank == 0 and (left := sorted(saved["objects"].keys() - extra.keys())):
+            warnings.warn(
+                f"{self._where} also has the state of {left}. Pass them in extra to restore it.", stacklevel=5
+            )
         self._reads.run()
         return saved["sha256"]
 
@@ -101,6 +105,8 @@ class _Load:
             raise CheckpointError(
                 f"{self._where} has {name} as {dtype_name(dtype)} {list(shape)}, but here it is "
                 f"{dtype_name(present.dtype)} {list(present.shape)}. {_SAME_MODEL}"
+                + " A 16-bit model has float32 weights under precision=: use that too, or model.float()."
+                * (shape == present.shape and torch.float32 in (dtype, present.dtype))
             )
 
     def _request_weights(self, is_rehearsal: bool) -> None:

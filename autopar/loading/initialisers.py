@@ -17,6 +17,8 @@ from autopar.torch_private import FakeTensor, edit_count
 
 Value = Callable[[], torch.Tensor]
 _RESETS = ("reset_parameters", "_reset_parameters")
+_EDITS_BY_CONSTRUCTORS = "edits_by_constructors"
+"""An attribute of a stand-in inside a transformers model: its edits before `_init_weights`."""
 _SCHEMES = ("init_weights", "initialize_weights", "_init_weights", "_initialize_weights")
 
 
@@ -64,15 +66,21 @@ def initial_values(model: nn.Module, wanted: Mapping[int, str], seed: int) -> di
 def _refuse_lost_edits(model: nn.Module, slots: list[Slot], fakes: dict[int, torch.Tensor]) -> None:
     """A meta tensor still counts its edits, which shows when a constructor did more than the initialisers do."""
     # In transformers, _init_weights has the last word whatever a constructor did.
-    settled = {id(slot.tensor) for each in model.modules() if is_transformers(each) for slot in slots_of(each)}
+    # A user's subclass may go on after it, though, and on the meta device its constructor has not run it.
+    built = (
+        each for each in model.modules() if is_transformers(each) and type(each).__module__.startswith("transformers.")
+    )
+    settled = {id(slot.tensor) for each in built for slot in slots_of(each)}
+    expected = {key: getattr(fake, _EDITS_BY_CONSTRUCTORS, edit_count(fake)) for key, fake in fakes.items()}
     if edited := [
         slot.name
         for slot in slots
-        if id(slot.tensor) not in settled and edit_count(slot.tensor) > edit_count(fakes[id(slot.tensor)])
+        if id(slot.tensor) not in settled and edit_count(slot.tensor) > expected[id(slot.tensor)]
     ]:
         raise AutoparError(
             f"{listed(edited)} had edits outside the model's initialisers, probably in __init__, and the meta device "
-            "kept no values. Move all of the initialisation into an init_weights() method of the model."
+            "kept no values. Move all of the initialisation into an init_weights() method of the model, or the "
+            "_init_weights() of a transformers model."
         )
 
 
@@ -119,6 +127,8 @@ def _initialise(module: nn.Module, owner: Any, seen: set[int], failures: list[tu
     if reset := _method(module, _RESETS, 0):
         _attempt(module, failures, reset)
     if is_outermost:
+        for slot in slots_of(module):
+            setattr(slot.tensor, _EDITS_BY_CONSTRUCTORS, edit_count(slot.tensor))
         _initialise_transformers(module, owner, failures)
     elif owner is None and (scheme := _method(module, _SCHEMES, 0)):
         _attempt(module, failures, scheme)

@@ -107,3 +107,21 @@ def in_low_precision(zero):
 @pytest.mark.parametrize("zero", sweep([2, 3], []))
 def test_precision_decodes_as_autocast_does(ranks, zero):
     ranks.run(2, in_low_precision, zero)
+
+
+def differing_settings():
+    from transformers import GenerationConfig, LogitsProcessorList, SuppressTokensLogitsProcessor
+
+    model, twin = compiled(ZOO["gpt2"], {"tp": 2})
+    prompt, rank = ZOO["gpt2"].batch(size=1)["input_ids"], dist.get_rank()
+    with pytest.raises(autopar.AutoparError, match="different batches or settings"):
+        model.generate(prompt, GenerationConfig(do_sample=True, temperature=1.0 + rank, max_new_tokens=2))
+    best = twin.generate(prompt, max_new_tokens=1)[0, -1].item()
+    processors = LogitsProcessorList([SuppressTokensLogitsProcessor([best])] * rank)
+    with pytest.raises(autopar.AutoparError, match="different batches or settings"):
+        model.generate(prompt, max_new_tokens=1, logits_processor=processors)
+
+
+@pytest.mark.wide
+def test_tensor_parallel_ranks_that_decode_differently_are_refused(ranks):
+    ranks.run(2, differing_settings)

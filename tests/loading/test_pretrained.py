@@ -170,3 +170,29 @@ def test_initialisers_give_the_distributions_of_transformers(tmp_path, kind):
             assert torch.equal(ours, theirs), name
         else:
             assert abs((ours.std() / theirs.std()).log()) < 4 / ours.numel() ** 0.5, name
+
+
+def subclass_with_a_gate(is_zeroed):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    class Gated(LlamaForCausalLM):
+        def __init__(self, config):
+            super().__init__(config)
+            self.gate = torch.nn.Linear(8, 8)
+            if is_zeroed:
+                torch.nn.init.zeros_(self.gate.weight)
+
+    with torch.device("meta"):
+        model = Gated(
+            LlamaConfig(hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2, vocab_size=9)
+        )
+    if is_zeroed:
+        with pytest.raises(autopar.AutoparError, match=r"gate\.weight had edits"):
+            autopar.compile(model)
+    else:
+        assert autopar.compile(model).gate.weight.std() > 0
+
+
+@pytest.mark.parametrize("is_zeroed", [False, True])
+def test_what_a_subclass_initialises_itself_is_not_lost_silently(ranks, is_zeroed):
+    ranks.run(1, subclass_with_a_gate, is_zeroed)
