@@ -41,6 +41,8 @@ class Settled:
     schedule: Schedule | None = None
     recomputed: frozenset[str] | None = None
     """What the first tensor-parallel rank chose: a repeated collective must be repeated by all of them."""
+    order: tuple[str, ...] | None = None
+    """Likewise, so that all of them interleave their collectives with those between replicas alike."""
     cut: Cut | None = None
 
 

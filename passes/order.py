@@ -30,9 +30,9 @@ PASSES: dict[str, Callable[[Program, Context], Program]] = {
     "pipeline_split": pipeline_split,
     "sharding_partition": sharding_partition,
     "recompute": recompute,
+    "overlap": overlap,
     "bucket_communication": bucket_communication,
     "offload": offload,
-    "overlap": overlap,
 }
 
 

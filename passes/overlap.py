@@ -4,10 +4,10 @@ Before:  dw = mm(t(dy), x); dx = mm(dy, w); wait(start_all_reduce(dx))
 After:   dx = mm(dy, w); s = start_all_reduce(dx); dw = mm(t(dy), x); wait(s)
 
 A collective gets as much work as the cost model says that it lasts, since more would only hold memory. None passes
-another, so the ranks need not agree on the result. The bucket pass has already placed those between replicas.
+another. The bucket pass then places those between replicas around the new order, which a group's ranks therefore share.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from torch import fx
@@ -17,17 +17,36 @@ from autopar.ir.collectives import collective
 from autopar.ir.facts import facts
 from autopar.ir.listing import format_seconds
 from autopar.ir.program import Builder, Program
-from autopar.passes.context import Context
+from autopar.passes.bucket_communication import bucketed, choose_schedule
+from autopar.passes.context import Context, Decision
+from autopar.passes.offload import leanest_paging
 
-_MOVABLE = (ops.write_product, ops.write_gradient, ops.adopt_gradient, ops.open_bucket, ops.keep_gradients, ops.weight)
+_SUBJECT = "hidden behind compute"
 _REACH = 48
 """How many nodes are searched on either side."""
 
 
-def overlap(program: Program, context: Context, within_budget: bool = True) -> Program:
-    starts = [node for node in program.nodes if node.target in ops.STARTS - ops.BUCKET_STARTS]
-    if not starts:
+def overlap(program: Program, context: Context) -> Program:
+    if program.mesh.tp == 1 or not program.is_traced:
         return program
+    # The buckets are chosen first, so that neither this pass nor recompute changes how gradients are summed.
+    schedule = context.settled.schedule or program.schedule or choose_schedule(program, program, context.for_later())
+    program = replace(program, schedule=schedule)
+    if (agreed := context.settled.order) is not None:
+        nodes = {node.name: node for node in program.nodes}
+        return _in_order(program, map(nodes.__getitem__, agreed)) if agreed and nodes.keys() == {*agreed} else program
+    moved = reordered(program, context)
+    if (
+        context.costs.profile(leanest_paging(bucketed(moved, schedule), context.strategy)).peak_bytes
+        > context.budget_bytes
+    ):
+        context.decisions[-1] = Decision(_SUBJECT, "nothing, since the budget has no room")
+        return program
+    return moved
+
+
+def reordered(program: Program, context: Context) -> Program:
+    starts = [node for node in program.nodes if node.target in ops.STARTS]
     order, costs, total, hidden = list(program.nodes), context.costs, 0.0, 0.0
     position = 0
     for start in starts:
@@ -44,21 +63,21 @@ def overlap(program: Program, context: Context, within_budget: bool = True) -> P
         staying = [each for each in order[first:position] if each not in earlier]
         order[first : position + 2 + len(later)] = [*staying, start, *earlier, *later, order[position + 1]]
         position = first + len(staying)
+    context.record(_SUBJECT, f"{format_seconds(hidden)} of {format_seconds(total)}")
+    return _in_order(program, order)
+
+
+def _in_order(program: Program, order: Iterable[fx.Node]) -> Program:
     builder = Builder()
     for node in order:
         builder.copy(node)
-    moved = replace(program, graph=builder.graph)
-    if within_budget and costs.profile(moved).peak_bytes > context.budget_bytes:
-        context.record("hidden behind compute", "nothing, since the budget has no room")
-        return program
-    context.record("hidden behind compute", f"{format_seconds(hidden)} of {format_seconds(total)}")
-    return moved
+    return replace(program, graph=builder.graph, order=tuple(node.name for node in builder.copies))
 
 
 def _may_cross(node: fx.Node, start: fx.Node) -> bool:
-    """Random ops are seeded one by one, so they may. Most of the runtime's own ops keep their place."""
+    """Random ops are seeded one by one, so they may. The program's own ops keep their place."""
     is_own = node.op == "placeholder" or node.target.__module__ == ops.__name__
-    is_free = (not is_own or node.target in _MOVABLE) and not ops.defined_sizes(node)
+    is_free = not is_own and not ops.defined_sizes(node)
     return is_free and facts(node).phase == facts(start).phase
 
 
@@ -85,9 +104,7 @@ def _preceding(nodes: Sequence[fx.Node], start: fx.Node, seconds: float, context
     for node in reversed(nodes):
         if seconds <= 0 or not _may_cross(node, start):
             break
-        # A write changes its bucket in place, so it must not pass another node that stays and uses the bucket.
-        is_write = node.target in (ops.write_product, ops.write_gradient)
-        if node in needed or _touches(node, start) or (is_write and ops.operand(node) in needed):
+        if node in needed or _touches(node, start):
             needed.update(node.all_input_nodes)
         else:
             found.append(node)

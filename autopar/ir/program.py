@@ -77,6 +77,8 @@ class Program:
     schedule: Schedule | None = None
     recomputed: frozenset[str] = frozenset()
     """The names of the nodes of forward that backward computes again."""
+    order: tuple[str, ...] = ()
+    """The names of the nodes, once they have been reordered for overlap."""
     fuses: bool = False
     """Whether a kernel compiler gets the regions between products and collectives."""
     is_traced: bool = True

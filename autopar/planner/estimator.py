@@ -121,7 +121,7 @@ class Estimator(Generic[Source]):
         program = replace(traced.program, mesh=Mesh(tp=local.tp, pp=2), fuses=strategy.compiler == "inductor")
         context = Context(local, self.costs(local, program))
         for name, run in PASSES.items():
-            if name == "bucket_communication":
+            if name == "overlap":
                 break
             if name == "chunked_loss":
                 # One trace serves all sizes, and whether chunks pay depends on them.

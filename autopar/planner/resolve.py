@@ -61,7 +61,7 @@ class Resolution:
         outcomes = self.run_passes(program, first, settled, passes, accumulating)
         leading = outcomes[-1].program
         if first != rank:
-            settled = replace(settled, schedule=leading.schedule, recomputed=leading.recomputed)
+            settled = replace(settled, schedule=leading.schedule, recomputed=leading.recomputed, order=leading.order)
             outcomes = self.run_passes(program, rank, settled, passes, accumulating)
         return leading, outcomes
 

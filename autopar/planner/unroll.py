@@ -24,7 +24,7 @@ from autopar.ir.specialise import specialise
 from autopar.passes.bucket_communication import bucketed
 from autopar.passes.bucket_communication.placement import Timing, schedule_for
 from autopar.passes.context import Context
-from autopar.passes.overlap import overlap
+from autopar.passes.overlap import reordered
 from autopar.planner.units import Uncut, Units, find_units, is_repeated
 from autopar.planner.workload import Traced
 
@@ -46,8 +46,8 @@ class _Period:
 class Unrolling:
     def __init__(self, local: Program, uncut: Uncut, traced: Traced, context: Context, overlaps: bool) -> None:
         """`local` has been through the passes up to recompute, for a mesh without data parallelism."""
-        program = bucketed(local, schedule_for(local, Timing(local), 0))
-        program, backend = overlap(program, context, False) if overlaps else program, context.costs.cluster.backend
+        local = reordered(local, context) if overlaps and local.mesh.tp > 1 else local
+        program, backend = bucketed(local, schedule_for(local, Timing(local), 0)), context.costs.cluster.backend
         self.program = program = specialise(program, program.expected_results)
         self.nodes, self.uncut = list(program.nodes), uncut
         self._units: dict[bool, Units] = {}

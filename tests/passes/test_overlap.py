@@ -1,5 +1,7 @@
 """What the overlap pass puts between a start and its wait."""
 
+from dataclasses import replace
+
 from autopar.ir import ops
 from tests.passes.programs import from_zoo, resolved
 
@@ -13,7 +15,8 @@ def products_under_collectives(program):
 def test_weight_gradients_run_while_input_gradients_are_summed_and_collectives_keep_their_order():
     program = from_zoo("llama")
     resolution = resolved(program, 2, tp=2, sequence_parallel=False)
-    before, after = (each.program for each in resolution.run_passes(program, 0, resolution.settled)[-2:])
+    unmoved = replace(resolution.settled, order=())
+    before, after = (resolution.run_passes(program, 0, each)[-1].program for each in (unmoved, resolution.settled))
     assert products_under_collectives(before) == 0 < products_under_collectives(after)
     starts = [[node.name for node in each.nodes if node.target in ops.STARTS] for each in (before, after)]
     assert starts[0] == starts[1]
