@@ -195,4 +195,4 @@ def this_host(device: torch.device, ranks: int, local_ranks: int) -> Cluster:
     memory = psutil.virtual_memory().available // local_ranks
     cpu = Device("cpu", memory, 15e9, 50e9 * threads, 100e9 * threads, 50e9 * threads, threads=torch.get_num_threads())
     cpu = replace(cpu, host_bytes_per_second=cpu.memory_bytes_per_second / 2, disk_bytes_per_second=1e9)
-    return Cluster(cpu, ranks, local_ranks, Link(100e-6, 50e-6, 2e9), Link(200e-6, 100e-6, 1e9), "gloo")
+    return Cluster(cpu, ranks, local_ranks, Link(500e-6, 50e-6, 2e9), Link(600e-6, 100e-6, 1e9), "gloo")

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal, TypeAlias
 
 Axis: TypeAlias = Literal["pp", "dp", "replica", "shard", "tp", "stage"]
@@ -25,13 +26,25 @@ class Mesh:
     def world_size(self) -> int:
         return self.replica * self.shard * self.tp * self.pp
 
+    @cached_property
+    def _extents(self) -> dict[Axis, tuple[int, int]]:
+        """Each axis's size and stride. A step asks for them several times per bucket."""
+        extents = {}
+        for axis in (*_NESTING, *_MERGED):
+            parts = _MERGED.get(axis, (axis,))
+            inner = _NESTING[_NESTING.index(parts[-1]) + 1 :]
+            extents[axis] = (
+                math.prod(getattr(self, each) for each in parts),
+                math.prod(getattr(self, each) for each in inner),
+            )
+        return extents
+
     def size(self, axis: Axis) -> int:
-        return math.prod(getattr(self, each) for each in _MERGED.get(axis, (axis,)))
+        return self._extents[axis][0]
 
     def stride(self, axis: Axis) -> int:
         """The distance between neighbouring ranks along `axis`."""
-        inner = _NESTING[_NESTING.index(_MERGED.get(axis, (axis,))[-1]) + 1 :]
-        return math.prod(self.size(each) for each in inner)
+        return self._extents[axis][1]
 
     def index(self, axis: Axis, rank: int) -> int:
         return rank // self.stride(axis) % self.size(axis)

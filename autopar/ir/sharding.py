@@ -42,7 +42,7 @@ class Bucket:
     def nbytes(self) -> int:
         return self.numel * self.dtype.itemsize
 
-    @property
+    @cached_property
     def parameters(self) -> list[int]:
         return [slot.parameter for slot in self.slots]
 
