@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import fx
 
 from autopar.ir import ops
@@ -31,13 +32,17 @@ def simplify(graph: fx.Graph) -> fx.Graph:
 
 
 def _copied(node: fx.Node) -> fx.Node | None:
-    """What the node merely repeats: a slice of everything, dropout that is off, a join with an empty cache."""
+    """What the node merely repeats: a slice of everything, dropout that is off, a first power, an empty cache."""
     name = ops.name_of(node)
-    if name in ("slice", "slice_backward") or (name == "clone" and not node.kwargs):
+    if name in ("slice", "slice_backward") or (name == "clone" and not node.kwargs) or _is_first_power(node):
         sources = [ops.operand(node)]
     else:
         sources = _parts(node) if name == "cat" else []
     return sources[0] if len(sources) == 1 and facts(sources[0]).value == facts(node).value else None
+
+
+def _is_first_power(node: fx.Node) -> bool:
+    return node.target is torch.ops.aten.pow.Tensor_Scalar and ops.literal(node) == 1
 
 
 def _parts(cat: fx.Node) -> list[fx.Node]:

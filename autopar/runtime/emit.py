@@ -41,7 +41,7 @@ def emit(program: Program, phase: Phase, backend: str, nodes: Iterable[fx.Node] 
     for node in nodes:
         if node in fused and node is fused[node][-1]:
             emitter.lower_region(fused[node])
-        elif node.op != "placeholder" and node not in fused:
+        elif node.op != "placeholder" and node not in fused and not emitter.skips(node):
             emitter.lower(node)
     saved = {each.name: emitter.value(each) for each in saved_values(program)} if phase == "forward" else {}
     emitter.graph.output((emitter.results, saved))  # type: ignore[arg-type]
@@ -62,6 +62,7 @@ class _Emitter:
         self.results: dict[int, Any] = {}
         self.constants: dict[str, Any] = {}
         self._lowered: dict[fx.Node, fx.Node] = {}
+        self._misshapen: set[fx.Node] = set()
         self._sizes: dict[sympy.Basic, Any] = {}
         self._tracer = fx.proxy.GraphAppendingTracer(self.graph)
         self._phase: Phase = "forward"
@@ -104,6 +105,21 @@ class _Emitter:
             computed = sympy_interp(PythonReferenceAnalysis, symbols, expression)
             self._sizes[expression] = getattr(computed, "node", computed)
         return self._sizes[expression]
+
+    def skips(self, node: fx.Node) -> bool:
+        """Leave out a reshape that changes nothing, or whose one reader reshapes again. Each costs a dispatch."""
+        if node.target not in _RELAXED:
+            return False
+        source, readers = ops.operand(node), list(node.users)
+        is_undone = len(readers) == 1 and readers[0].target in _RELAXED and facts(readers[0]).phase == facts(node).phase
+        is_idle = facts(source).value == facts(node).value and source not in self._misshapen
+        is_idle = is_idle and not any(each.target in ops.EFFECTS for each in readers)
+        if is_idle or (is_undone and not self.program.fuses):
+            self._phase = facts(node).phase
+            self._lowered[node] = self.value(source)
+            self._misshapen.update(() if is_idle else (node,))
+            return True
+        return False
 
     def lower_region(self, members: list[fx.Node]) -> None:
         """Views that leave the region are taken outside it, where they cost less and keep their meaning."""

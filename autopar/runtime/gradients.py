@@ -150,7 +150,7 @@ class Gradients:
     def assign(self, index: int, local: torch.Tensor, unreduced: bool) -> None:
         parameter, ownership = self.weights.parameters[index], self.weights.ownership[index]
         gradient, store = parameter.grad, self.weights.store_of(self.weights.partition.places[index][0].bucket)
-        local = local.to(parameter.device)
+        local = local if store is None and local.device == self.world.device else local.to(parameter.device)
         # Ops on a wrapper release the pages that they map, so clipping does not bring all gradients into memory.
         is_wrapped = bool(ownership.axes) or unreduced or (store is not None and store.is_mapped)
         if isinstance(gradient, ShardedTensor) and gradient.shard.family is self:

@@ -165,10 +165,26 @@ class ShardedTensor(_Gathering):
         return f"ShardedTensor({self.shard.placement.name}, shape={tuple(self.shape)}, local={self.shard.local!r})"
 
 
+def _direct(name: str) -> Any:
+    attribute = getattr(torch.Tensor, name)
+
+    def read(tensor: torch.Tensor) -> Any:
+        with without_torch_function():
+            return attribute.__get__(tensor)
+
+    def write(tensor: torch.Tensor, value: Any) -> None:
+        with without_torch_function():
+            attribute.__set__(tensor, value)
+
+    return property(read, write, lambda tensor: write(tensor, None))
+
+
 class ShardedParameter(ShardedTensor):
     """Used in a differentiable expression outside the model, it is gathered first, so its gradient is whole too."""
 
     _is_param = True
+    # Each step reads these of every parameter several times, and they need not pass through `__torch_function__`.
+    grad, requires_grad = _direct("grad"), _direct("requires_grad")
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]

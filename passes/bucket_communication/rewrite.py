@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from autopar.ir import ops
+from autopar.ir import kernels, ops
 from autopar.ir.facts import Facts, Phase, TensorType, facts
 from autopar.ir.program import Builder, Program
 from autopar.ir.sharding import Bucket, Schedule
@@ -29,8 +29,8 @@ def rewrite(program: Program, schedule: Schedule, timing: Timing) -> fx.Graph:
 def _is_fresh(node: fx.Node) -> bool:
     """Whether backward allocates the value for its one reader, which may then overwrite it."""
     maker = ops.operand(node) if node.target is operator.getitem else node
-    is_aten = getattr(maker.target, "namespace", None) == "aten"
-    return is_aten and not ops.is_view(maker) and facts(node).phase == "backward" and len(node.users) == 1
+    allocates = getattr(maker.target, "namespace", None) == "aten" or maker.target is kernels.split_embedding_backward
+    return allocates and not ops.is_view(maker) and facts(node).phase == "backward" and len(node.users) == 1
 
 
 class _Writer:
