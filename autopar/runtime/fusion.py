@@ -12,6 +12,10 @@ from autopar.ir.facts import TensorType
 from autopar.torch_private import BackendCompilerFailed, mark_dynamic
 
 
+_OPTIONS: dict[str, Any] = {"size_asserts": False}
+"""The guards have already checked sizes and strides."""
+
+
 @lru_cache(maxsize=1024)
 def _kernels(key: Any) -> list[Callable[..., Any]]:
     """Empty until the first region of its kind. Equal regions, of any block or trace, share their kernels."""
@@ -24,7 +28,7 @@ class Fused:
     def __init__(self, graph: fx.Graph, types: tuple[TensorType, ...]) -> None:
         kernels = _kernels((graph.python_code("self").src, types))
         if not kernels:
-            kernels.append(torch.compile(fx.GraphModule({}, graph, class_name="Region").forward, backend="inductor"))
+            kernels.append(torch.compile(fx.GraphModule({}, graph, class_name="Region").forward, options=_OPTIONS))
         self._run, self._has_run = kernels[0], False
         self._dynamic = [[dim for dim, size in enumerate(each.shape) if not isinstance(size, int)] for each in types]
 

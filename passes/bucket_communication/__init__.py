@@ -51,4 +51,7 @@ def choose_size(program: Program, timing: Timing, context: Context) -> int:
         return 0  # Nothing travels, and a buffer per tensor is allocated no earlier than eager would.
     sizes = candidate_sizes(program, context.strategy)
     seconds = {each: timing.step_seconds(schedule_for(program, timing, each), context.costs) for each in sizes}
+    if context.costs.cluster.backend == "gloo":
+        # Each collective takes its time from the cores, so a tie is judged on what they add and not on the whole step.
+        seconds = {each: total - timing.elapsed[-1] for each, total in seconds.items()}
     return context.choose("bucket size", seconds, {each: format_bytes(each) for each in sizes})
