@@ -135,7 +135,8 @@ class _Edge(torch.autograd.Function):
 def accumulator(leaf: torch.Tensor) -> Any:
     """The node that updates `leaf.grad`. Torch's `get_gradient_edge` takes a view, which would gather a sharded one."""
     with torch.enable_grad():
-        return _Edge.apply(leaf).grad_fn.next_functions[0][0]
+        output = _Edge.apply(leaf)  # Up to torch 2.11, the node lives only as long as this does.
+    return output.grad_fn.next_functions[0][0]
 
 
 def will_accumulate(leaf: torch.Tensor) -> bool | None:
