@@ -2,8 +2,8 @@
 
     python benchmarks/offload.py [--layers 12] [--width 768] [--folder DIR]
 
-Each side runs in a process of its own. Both build the model with weights that are mapped from a file, so building it
-takes no memory, and the peak covers `compile` as well as training.
+Each side runs in a process of its own. Both build the model on the meta device, so the peak covers initialising it in
+`compile` as well as training.
 """
 
 import argparse
@@ -57,18 +57,10 @@ class Decoder(nn.Module):
         return F.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
 
 
-def build(layers: int, width: int, folder: str) -> nn.Module:
-    """Each weight is written to a file and mapped from it, so it takes memory only while it is read."""
+def build(layers: int, width: int) -> nn.Module:
+    torch.manual_seed(0)
     with torch.device("meta"):
-        model = Decoder(layers, width)
-    generator, weights = torch.Generator().manual_seed(0), {}
-    for name, each in model.named_parameters():
-        value = 0.02 * torch.randn(each.shape, generator=generator) + name.endswith("norm.weight")
-        with tempfile.NamedTemporaryFile(dir=folder) as file:
-            value.numpy().tofile(file.name)
-            weights[name] = torch.from_file(file.name, size=each.numel()).view(each.shape)
-    model.load_state_dict(weights, assign=True)
-    return model
+        return Decoder(layers, width)
 
 
 def status_bytes(name: str) -> int:
@@ -83,7 +75,7 @@ def train(options: argparse.Namespace, layers: int, width: int, steps: int) -> d
     if options.side == "disk":
         strategy |= {"offload": "disk", "offload_dir": options.folder, "memory_budget": options.budget}
     tokens = torch.randint(VOCABULARY, (options.batch, options.length + 1), generator=torch.Generator().manual_seed(1))
-    model = autopar.compile(build(layers, width, options.folder), strategy, example_inputs=tokens)
+    model = autopar.compile(build(layers, width), strategy, example_inputs=tokens)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
     engine = model._engine
 

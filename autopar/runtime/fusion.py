@@ -11,7 +11,6 @@ from autopar.errors import AutoparError
 from autopar.ir.facts import TensorType
 from autopar.torch_private import BackendCompilerFailed, mark_dynamic
 
-
 _OPTIONS: dict[str, Any] = {"size_asserts": False}
 """The guards have already checked sizes and strides."""
 
