@@ -111,6 +111,8 @@ class _Emitter:
         if node.target not in _RELAXED:
             return False
         source, readers = ops.operand(node), list(node.users)
+        if source.op == "placeholder":
+            return False  # Its view keeps the memory that it has now, even if the model assigns to its `.data`.
         is_undone = len(readers) == 1 and readers[0].target in _RELAXED and facts(readers[0]).phase == facts(node).phase
         is_idle = facts(source).value == facts(node).value and source not in self._misshapen
         is_idle = is_idle and not any(each.target in ops.EFFECTS for each in readers)
