@@ -7,6 +7,7 @@ from torch import nn
 import autopar
 from autopar.cost_models.hardware import Cluster
 from autopar.cost_models.pipeline import message_seconds, pipeline_seconds
+from autopar.cost_models.timeline import Start, Wait, simulate
 from autopar.ir import ops
 from autopar.ir.collectives import collective
 from autopar.ir.pipeline import Timetable
@@ -73,12 +74,12 @@ def test_estimate_of_a_pipeline_matches_the_passes_at_full_depth(fields):
 
 
 def local_seconds(program, phase, costs):
-    return sum(
-        costs.collective_seconds(collective(program, node, program.rank), program)
-        if node.target in ops.STARTS
-        else costs.node_seconds(node)
-        for node in program.phase(phase)
-    )
+    def event(node):
+        if node.target in ops.STARTS:
+            return Start(node, "tp", costs.collective_seconds(collective(program, node, program.rank), program))
+        return Wait(ops.operand(node)) if node.target is ops.wait else costs.node_seconds(node)
+
+    return simulate(map(event, program.phase(phase)), costs.cluster.backend).seconds
 
 
 def train_under(strategy):
