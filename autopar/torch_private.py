@@ -11,6 +11,7 @@ from torch._dispatch.python import enable_python_dispatcher, no_python_dispatche
 from torch._dynamo import maybe_mark_dynamic as mark_dynamic
 from torch._dynamo.exc import BackendCompilerFailed
 from torch._dynamo.source import ConstantSource
+from torch._inductor import compile as compile_with_inductor
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
@@ -39,6 +40,7 @@ __all__ = [
     "ShapeEnv",
     "SymNode",
     "TorchDispatchMode",
+    "compile_with_inductor",
     "mark_dynamic",
     "pytree",
     "sympy_interp",

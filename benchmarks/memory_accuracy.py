@@ -120,7 +120,8 @@ def predict_and_measure(case: Case) -> tuple[int, int]:
         return state
 
     (model, _, _), measured_bytes = measure_peak_bytes(build, step)
-    return model._engine._compiled[0].variants[0][0].profile.peak_bytes, measured_bytes
+    ((fitted, _),) = model._engine._compiled[0].variants[0]
+    return fitted.profile.peak_bytes, measured_bytes
 
 
 def run_cases(cases: list[Case]) -> list[tuple[int, int]]:

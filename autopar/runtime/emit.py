@@ -17,7 +17,7 @@ from autopar.ir.collectives import collective, pairs_up
 from autopar.ir.facts import Phase, TensorType, facts
 from autopar.ir.program import Program
 from autopar.ir.regions import is_alias, regions
-from autopar.runtime.fusion import Fused, size_carrier
+from autopar.runtime.fusion import fuse, size_carrier
 from autopar.runtime.step import Step
 from autopar.torch_private import PythonReferenceAnalysis, sympy_interp
 
@@ -138,7 +138,7 @@ class _Emitter:
         if region.symbols:
             inputs.append(self._call(size_carrier, tuple(map(self.value, region.symbols)), "sizes"))
             types.append(TensorType((0, *region.symbols), torch.float32))
-        call = self._call(operator.call, (self._constant(Fused(graph, tuple(types))), *inputs), "region")
+        call = self._call(operator.call, (self._constant(fuse(graph, tuple(types))), *inputs), "region")
         for position, node in enumerate(outputs):
             self._lowered[node] = self._call(operator.getitem, (call, position), node.name)
         for node in (each for each in members if each in leaving and is_alias(each)):
