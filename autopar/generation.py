@@ -13,6 +13,7 @@ from autopar.engine import Engine
 from autopar.errors import OutOfStepError
 from autopar.ir.mesh import Axis
 from autopar.runtime.batch_check import BatchCheck
+from autopar.runtime.draws import default_generators
 from autopar.runtime.eager_weights import EagerWeights, needs_serving
 from autopar.runtime.weight_service import WeightService
 from autopar.runtime.world import World
@@ -61,9 +62,7 @@ def _require_same(world: World, values: Any) -> None:
 
 
 def _share_randomness(world: World) -> None:
-    generators = [torch.default_generator]
-    generators += [torch.cuda.default_generators[world.device.index]] if world.device.type == "cuda" else []
     for axis in (each for each in _REPLICA if world.mesh.size(each) > 1):
-        for generator in generators:
+        for generator in default_generators(world.device):
             world.broadcast(state := generator.get_state(), axis)
             generator.set_state(state)

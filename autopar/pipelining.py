@@ -12,6 +12,8 @@ from autopar.capture.trace import Trace
 from autopar.engine import Engine
 from autopar.errors import AutoparError, CaptureError, OutOfStepError
 from autopar.runtime.batch_check import BatchCheck
+from autopar.runtime.draws import draw_seed
+from autopar.runtime.executable import autograd_outputs
 from autopar.runtime.lazy_result import LazyResult
 from autopar.runtime.parcels import share
 from autopar.runtime.pipeline import MicroBatch, PipelineRun
@@ -101,7 +103,7 @@ class Pipeline:
                     )
                 trace.change_state(call.state)
                 # Every rank draws, so that their generators, and the samplers that use them, stay alike.
-                seed = int(torch.randint(2**62, (), device="cpu")) if trace.draws else 0
+                seed = draw_seed() if trace.draws else 0
                 tensors = [*call.tensors, *trace.constants]
                 prepared.append((trace, MicroBatch(stages, tensors, seed, lambda results: {}, nullcontext)))
                 batch += call.tensors[: call.argument_count]
@@ -128,11 +130,7 @@ class _Results(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, results: list[Any], differentiable: frozenset[int], tangents: Any, anchor: Any) -> Any:
         context.tangents = tangents
-        context.set_materialize_grads(False)
-        results = [each.detach() if isinstance(each, torch.Tensor) else each for each in results]
-        constant = (each for index, each in enumerate(results) if index not in differentiable)
-        context.mark_non_differentiable(*(each for each in constant if isinstance(each, torch.Tensor)))
-        return tuple(results)
+        return autograd_outputs(context, results, differentiable)
 
     @staticmethod
     def backward(context: Any, *tangents: torch.Tensor | None) -> Any:

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
+from autopar.ir.ops import MEAN, SUM
 from autopar.ir.split import Split
 
 aten = torch.ops.aten
-_MEAN, _SUM = 1, 2
 _ELSEWHERE = -100
 
 
@@ -70,10 +70,10 @@ def split_nll_loss(
     """This rank's share of the loss, and the whole total weight."""
     classes = _local_classes(span, target, weight, ignore)
     forward = aten.nll_loss2d_forward if scores.dim() > 2 else aten.nll_loss_forward
-    loss, _ = forward(scores, *classes, _SUM if reduction else 0, _ELSEWHERE)
+    loss, _ = forward(scores, *classes, SUM if reduction else 0, _ELSEWHERE)
     counted = target != ignore
     total = (counted if weight is None else weight[target * counted] * counted).sum().to(scores.dtype)
-    return loss / total if reduction == _MEAN else loss, total
+    return loss / total if reduction == MEAN else loss, total
 
 
 def split_nll_loss_backward(

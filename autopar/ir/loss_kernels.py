@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import torch
 
+from autopar.ir.ops import MEAN, SUM
+
 aten = torch.ops.aten
-_MEAN, _SUM = 1, 2
 
 
 def projection(hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
@@ -33,7 +34,7 @@ def chunked_cross_entropy(
     for start in range(0, len(hidden), rows):
         part = slice(start, start + rows)
         scores = projection(hidden[part], weight, bias).to(dtype).log_softmax(1)
-        loss += aten.nll_loss_forward(scores, targets[part], None, _SUM, ignore)[0]
+        loss += aten.nll_loss_forward(scores, targets[part], None, SUM, ignore)[0]
         # Ignored rows are masked in the small factors, which saves a pass over the scores.
         mask = counted[part, None]
         scores = scores.exp_().scatter_add_(1, targets[part, None] * mask, -mask.to(dtype)).to(hidden.dtype)
@@ -47,13 +48,13 @@ def chunked_cross_entropy(
             by_bias += mask.squeeze(1).to(scores.dtype) @ scores
         del scores
     total = counted.sum()
-    return (loss / total if reduction == _MEAN else loss).to(dtype), total.to(dtype), by_hidden, by_weight, by_bias
+    return (loss / total if reduction == MEAN else loss).to(dtype), total.to(dtype), by_hidden, by_weight, by_bias
 
 
 def scaled_gradient(
     unit: torch.Tensor, tangent: torch.Tensor, total: torch.Tensor, reduction: int, dtype: torch.dtype
 ) -> torch.Tensor:
-    factor = tangent.to(unit.dtype) / total.clamp(min=1) if reduction == _MEAN else tangent
+    factor = tangent.to(unit.dtype) / total.clamp(min=1) if reduction == MEAN else tangent
     return torch.mul(unit, factor, out=torch.empty_like(unit, dtype=dtype))
 
 

@@ -69,6 +69,8 @@ EFFECTS = BUCKET_STARTS | {*WRITES, *RESULTS, write_back, input_gradient, keep_w
 EFFECTS |= {send, receive}
 EFFECTS |= {evict, evict_gradients, evict_weights}
 KEEPS = (keep_gradients, evict_gradients)
+MEAN, SUM = 1, 2
+"""The `reduction` argument of ATen's losses."""
 _DATA_DEPENDENT = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 _ASSERTIONS = {torch.ops.aten._assert_async, torch.ops.aten._linalg_check_errors}
 
@@ -116,6 +118,17 @@ def is_view(node: fx.Node) -> bool:
     return getattr(node.target, "is_view", False)
 
 
+def is_alias(node: fx.Node) -> bool:
+    """A view, but not the unpacking of an op's several outputs."""
+    return is_view(node) and (node.target is not operator.getitem or is_view(operand(node)))
+
+
+def is_plain_sum(node: fx.Node) -> bool:
+    """An addition that scales, broadcasts and casts none of its tensors."""
+    same_type = all(facts(each).value == facts(node).value for each in node.all_input_nodes)
+    return node.target is torch.ops.aten.add.Tensor and not node.kwargs and same_type
+
+
 def operand(node: fx.Node, position: int = 0) -> fx.Node:
     """An argument that is known to be a node."""
     value = node.args[position]
@@ -130,6 +143,13 @@ def literal(node: fx.Node, position: int = -1) -> Any:
 
 def view_base(node: fx.Node) -> fx.Node:
     while is_view(node):
+        node = operand(node)
+    return node
+
+
+def storage_of(node: fx.Node) -> fx.Node:
+    """Like `view_base`, but one of an op's several results is a tensor of its own."""
+    while is_alias(node):
         node = operand(node)
     return node
 

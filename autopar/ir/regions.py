@@ -33,11 +33,6 @@ def _is_sized(node: fx.Node) -> bool:
     return not any(map(ops.depends_on_data, sizes))
 
 
-def is_alias(node: fx.Node) -> bool:
-    """A view, but not the unpacking of an op's several outputs."""
-    return ops.is_view(node) and (node.target is not operator.getitem or ops.is_view(ops.operand(node)))
-
-
 def regions(nodes: Iterable[fx.Node]) -> Iterator[list[fx.Node]]:
     """Each has two or more ops that move memory, and the views of their values that stand between them.
 

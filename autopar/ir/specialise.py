@@ -72,13 +72,8 @@ def specialise(
             copies[node] = copies[ops.operand(node)]
         elif node.target in ops.KEEPS and deferred(node):
             builder.call(ops.defer_gradients, (copies[ops.operand(node)], ops.literal(node)), known)
-        elif not complete and len(present) == 1 and _is_plain_sum(node):
+        elif not complete and len(present) == 1 and ops.is_plain_sum(node):
             copies[node] = copies[present[0]]
         else:
             builder.copy(node, zeros_if_absent)
     return replace(program, graph=builder.finish())
-
-
-def _is_plain_sum(node: fx.Node) -> bool:
-    same_type = all(facts(each).value == facts(node).value for each in node.all_input_nodes)
-    return node.target is torch.ops.aten.add.Tensor and not node.kwargs and same_type

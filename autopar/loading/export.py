@@ -12,8 +12,8 @@ import torch
 from torch import nn
 
 from autopar.errors import AutoparError
+from autopar.heap import make_room
 from autopar.loading.files import Writer
-from autopar.loading.heap import make_room
 from autopar.loading.libraries import is_peft, is_transformers
 from autopar.loading.staging import Staging
 from autopar.runtime.sharded_tensor import ShardedTensor

@@ -15,7 +15,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from autopar.errors import AutoparError
-from autopar.loading.heap import transient
+from autopar.heap import transient
 
 WEIGHTS = "model.safetensors"
 INDEX = f"{WEIGHTS}.index.json"

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from autopar.heap import make_room, transient
 from autopar.loading.files import catalogue, locate
-from autopar.loading.heap import make_room, transient
 from autopar.loading.initialisers import Value, initial_values
 from autopar.loading.libraries import trained_copies, without_adapters
 from autopar.loading.matching import match

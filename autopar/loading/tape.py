@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from autopar.loading.heap import transient
+from autopar.heap import transient
 from autopar.torch_private import (
     DATA_DEPENDENT_ERRORS,
     FakeTensor,

@@ -9,6 +9,15 @@ import torch
 from autopar.runtime.world import World
 
 
+def draw_seed() -> int:
+    return int(torch.randint(2**62, (), device="cpu"))
+
+
+def default_generators(device: torch.device) -> list[torch.Generator]:
+    """The host's, and the device's if it has its own."""
+    return [torch.default_generator, *([torch.cuda.default_generators[device.index]] if device.type == "cuda" else [])]
+
+
 class Draws:
     """The random numbers of one forward and its backward.
 
@@ -18,15 +27,11 @@ class Draws:
 
     def __init__(self, world: World, seed: int) -> None:
         self._world, self._seed = world, seed
-        device = world.device
-        self._generator = (
-            torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-        )
         self._states: dict[int, list[torch.Tensor]] = {}
 
     def run(self, draw: int, is_split: bool, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         world = self._world
-        generators = list(dict.fromkeys((torch.default_generator, self._generator)))
+        generators = default_generators(world.device)
         outer = [each.get_state() for each in generators]
         if world.size > 1:
             identity = (self._seed, draw, world.index("dp"), world.index("tp") if is_split else -1)

@@ -16,7 +16,7 @@ from autopar.ir import ops
 from autopar.ir.collectives import collective, pairs_up
 from autopar.ir.facts import Phase, TensorType, facts
 from autopar.ir.program import Program
-from autopar.ir.regions import is_alias, regions
+from autopar.ir.regions import regions
 from autopar.runtime.fusion import fuse, size_carrier
 from autopar.runtime.step import Step
 from autopar.torch_private import PythonReferenceAnalysis, sympy_interp
@@ -128,9 +128,9 @@ class _Emitter:
         self._phase, inside = facts(members[0]).phase, set(members)
         leaving: set[fx.Node] = set()
         for node in reversed(members):
-            if any(each not in inside or (each in leaving and is_alias(each)) for each in node.users):
+            if any(each not in inside or (each in leaving and ops.is_alias(each)) for each in node.users):
                 leaving.add(node)
-        outputs = [node for node in members if node in leaving and not is_alias(node)]
+        outputs = [node for node in members if node in leaving and not ops.is_alias(node)]
         sources = list(dict.fromkeys(each for node in members for each in node.all_input_nodes if each not in inside))
         region = _Region(self.program, sources)
         graph = region.build(members, outputs)
@@ -141,7 +141,7 @@ class _Emitter:
         call = self._call(operator.call, (self._constant(fuse(graph, tuple(types))), *inputs), "region")
         for position, node in enumerate(outputs):
             self._lowered[node] = self._call(operator.getitem, (call, position), node.name)
-        for node in (each for each in members if each in leaving and is_alias(each)):
+        for node in (each for each in members if each in leaving and ops.is_alias(each)):
             self.lower(node)
 
     def lower(self, node: fx.Node) -> None:
@@ -150,6 +150,9 @@ class _Emitter:
         target: Any = node.target
         if target in _RETURNED:
             self.results[ops.literal(node)] = args[0]
+            return
+        if target is ops.wait and self._phase == "update":
+            self._lowered[node] = args[0]  # Whoever keeps the weights waits for them, and may put that off.
             return
         if target is ops.weight:
             assert self.program.schedule

@@ -14,6 +14,7 @@ from autopar.ir.facts import facts
 from autopar.ir.program import Program
 from autopar.ir.specialise import specialise
 from autopar.runtime.batch_check import BatchCheck
+from autopar.runtime.draws import draw_seed
 from autopar.runtime.emit import emit, emit_update, saved_values
 from autopar.runtime.gradients import Gradients
 from autopar.runtime.sharded_tensor import ShardedTensor
@@ -90,7 +91,7 @@ class Executable:
         self._backwards: dict[Any, _Backward] = {}
         self._updates: dict[frozenset[int], fx.GraphModule] = {}
         self._trainable = [index for index, parameter in enumerate(program.parameters) if parameter.trainable]
-        self._differentiable = frozenset(program.placeholders("tangent"))
+        self.differentiable = frozenset(program.placeholders("tangent"))
         self._inputs = {index: node for index, node in program.placeholders("tensor").items() if node.users}
         self._inputs_with_gradient = [ops.literal(node) for node in program.calls(ops.input_gradient)]
         self.written = {
@@ -107,7 +108,7 @@ class Executable:
         """The program's results for these inputs, buffers and constants."""
         self.session.refresh_working_copies()
         self.session.graphs.clear()
-        if not self._differentiable:
+        if not self.differentiable:
             with torch.no_grad():
                 return self.run_forward(tensors)[1]
         self.session.latest = self
@@ -127,11 +128,11 @@ class Executable:
         """The step, the results and what is saved for backward. The options come from a pipeline."""
         self.session.graphs["forward"] = self._forward
         if self.schedule.forward:
-            activity = "in a forward for training" if self._differentiable else "in a forward without gradients"
+            activity = "in a forward for training" if self.differentiable else "in a forward without gradients"
             self.world.roll_call(activity, "shard", self._identity)
         sizes = {each.symbol.name: tensors[each.tensor].shape[each.dim] for each in self.program.symbols}
         if seed is None:
-            seed = int(torch.randint(2**62, (), device="cpu")) if self._draws else 0
+            seed = draw_seed() if self._draws else 0
         if self.world.mesh.tp > 1:
             seed = self._check_batch([tensors[index] for index in self._batch], self.fingerprint, seed)
         step = Step(self.session.gradients, self.schedule, sizes | (known_sizes or {}), seed, inbox=inbox or {})
@@ -174,7 +175,7 @@ class Executable:
         self, step: Step, optimizer_steps: int, saved: dict[Any, Any], tangents: Sequence[torch.Tensor | None]
     ) -> list[Any]:
         given = {
-            index: each for index, each in enumerate(tangents) if each is not None and index in self._differentiable
+            index: each for index, each in enumerate(tangents) if each is not None and index in self.differentiable
         }
         given = {} if self.session.is_idle else given
         case = (frozenset(given), self._wanted(), self.session.defer)
@@ -218,7 +219,7 @@ class Executable:
             buckets = {i for i, bucket in enumerate(self.schedule.weights) if not changed.isdisjoint(bucket.parameters)}
             self._updates[changed] = emit_update(self.program, buckets, self.world.backend)
         update = self._updates[changed]
-        if update.graph.find_nodes(op="call_function", target=Step.wait, sort=False):
+        if update.graph.find_nodes(op="call_function", target=Step.start_gather, sort=False):
             self.session.graphs["update"] = update
             self.world.roll_call(
                 "exchanging weights after an optimizer step or an edit", "shard", (self._identity, sorted(changed))
@@ -226,7 +227,7 @@ class Executable:
             weights = self.session.gradients.weights
             weights.arrivals.wait()
             with torch.no_grad():
-                update.forward(Step(self.session.gradients, self.schedule, {}, is_exchange=True), {})
+                update.forward(Step(self.session.gradients, self.schedule, {}), {})
             weights.arrivals.watch()
 
 
@@ -238,6 +239,16 @@ def _weights_read(program: Program) -> frozenset[int]:
     return frozenset((*gathered, *(each.index for each in origins if each and each.kind == "parameter")))
 
 
+def autograd_outputs(context: Any, results: Sequence[Any], differentiable: frozenset[int]) -> tuple[Any, ...]:
+    """What an autograd function's forward returns for a program's results. Unused ones get no tangent."""
+    context.set_materialize_grads(False)
+    # Autograd forbids in-place edits of a view that a custom function returns, such as `loss /= n`.
+    outputs = tuple(each.detach() if isinstance(each, torch.Tensor) else each for each in results)
+    constant = (each for index, each in enumerate(outputs) if index not in differentiable)
+    context.mark_non_differentiable(*(each for each in constant if isinstance(each, torch.Tensor)))
+    return outputs
+
+
 class _Node(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, executable: Executable, tensors: Sequence[torch.Tensor], *edges: torch.Tensor) -> Any:
@@ -247,12 +258,7 @@ class _Node(torch.autograd.Function):
         context.names = [name for name, value in saved.items() if isinstance(value, torch.Tensor)]
         context.save_for_backward(*(saved.pop(name) for name in context.names))
         context.others = saved
-        context.set_materialize_grads(False)
-        # Autograd forbids in-place edits of a view that a custom function returns, such as `loss /= n`.
-        results = [each.detach() if isinstance(each, torch.Tensor) else each for each in results]
-        constant = (each for index, each in enumerate(results) if index not in executable._differentiable)
-        context.mark_non_differentiable(*(each for each in constant if isinstance(each, torch.Tensor)))
-        return tuple(results)
+        return autograd_outputs(context, results, executable.differentiable)
 
     @staticmethod
     def backward(context: Any, *tangents: torch.Tensor | None) -> Any:

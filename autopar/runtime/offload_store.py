@@ -21,6 +21,7 @@ from typing import Any, TypeAlias
 import torch
 
 from autopar.errors import AutoparError
+from autopar.heap import make_room
 from autopar.ir.listing import format_bytes
 from autopar.runtime.offload_space import Extent, Space
 
@@ -209,9 +210,9 @@ class DiskStore(Store):
     def _trim(self, evicted_bytes: int) -> None:
         """Glibc keeps the memory of evicted tensors, and small allocations break it up so that it is not used again."""
         self._untrimmed_bytes += evicted_bytes
-        if self.is_mapped and self._untrimmed_bytes >= _TRIM_BYTES and hasattr(_libc(), "malloc_trim"):
+        if self.is_mapped and self._untrimmed_bytes >= _TRIM_BYTES:
+            make_room(self._untrimmed_bytes)
             self._untrimmed_bytes = 0
-            _libc().malloc_trim(0)
 
     def release(self, home: torch.Tensor) -> None:
         if pages := self._pages(home):

@@ -28,8 +28,6 @@ class Step(Paging):
     seed: int = 0
     present: Collection[int] = ()
     """The parameters that have a gradient, on any rank, once this backward is done."""
-    is_exchange: bool = False
-    """A weight exchange leaves its waits to `keep_weights`, which may put them off."""
     inbox: dict[Any, Any] = field(default_factory=dict)
     outbox: dict[Any, Any] = field(default_factory=dict)
     """What a pipeline stage gets from its neighbour and leaves for it. The timetable says when they travel."""
@@ -140,7 +138,7 @@ class Step(Paging):
             return transport.all_reduce(self.world, self.schedule.gradients[index].replica_axis, _flat(share))
 
     def wait(self, transfer: Transfer) -> Any:
-        return transfer if self.is_exchange else transfer.wait(self.world)
+        return transfer.wait(self.world)
 
     def keep_gradients(self, share: OpenBucket | torch.Tensor, index: int) -> None:
         self.gradients.keep(self.schedule.gradients[index], _flat(share), self.present)

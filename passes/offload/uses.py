@@ -3,7 +3,6 @@
 A position is an index into the program's nodes.
 """
 
-import operator
 from dataclasses import dataclass, field
 
 from torch import fx
@@ -111,13 +110,6 @@ def _prefetched(reads: list[Visit], phase_start: int) -> list[Visit]:
     return visits
 
 
-def _storage_of(node: fx.Node) -> fx.Node:
-    """Like `view_base`, but one of an op's several results is a tensor of its own."""
-    while ops.is_view(node) and (node.target is not operator.getitem or ops.is_view(ops.operand(node))):
-        node = ops.operand(node)
-    return node
-
-
 def _block_inputs(program: Program, strategy: Strategy) -> dict[fx.Node, str]:
     """What enters an offloaded block and is kept for backward, with the block's tier."""
     if not program.trains or not program.is_traced:
@@ -125,17 +117,17 @@ def _block_inputs(program: Program, strategy: Strategy) -> dict[fx.Node, str]:
     # The nodes of buckets belong to no module, and would cut the blocks apart.
     computed = [node for node in program.phase("forward") if getattr(node.target, "__module__", None) != ops.__name__]
     blocks = [each.nodes for each in stretches_of(program, is_heavy, computed) if each.is_block]
-    saved = {_storage_of(each) for node in program.phase("backward") for each in node.all_input_nodes}
+    saved = {ops.storage_of(each) for node in program.phase("backward") for each in node.all_input_nodes}
     # The caller holds these anyway.
     saved -= {
-        _storage_of(ops.operand(node)) for op in ops.RESULTS for node in program.calls(op) if node.all_input_nodes
+        ops.storage_of(ops.operand(node)) for op in ops.RESULTS for node in program.calls(op) if node.all_input_nodes
     }
     found: dict[fx.Node, str] = {}
     # Outside a pipeline, backward starts with the last block.
     for nodes in blocks if program.mesh.pp > 1 else blocks[:-1]:
         inside = set(nodes)
         for node in nodes:
-            for source in map(_storage_of, node.all_input_nodes):
+            for source in map(ops.storage_of, node.all_input_nodes):
                 is_input = source in saved and source not in inside and _is_activation(source)
                 if is_input and (tier := setting(strategy, "offload", facts(node).module)[0]):
                     found.setdefault(source, tier)

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
-import torch
 from torch import fx
 
 from autopar.errors import CaptureError
@@ -140,9 +139,7 @@ class Assignment:
 
 
 def _is_private_sum(node: fx.Node) -> bool:
-    operands = node.all_input_nodes
-    alike = len(operands) == 2 and all(facts(each).value == facts(node).value for each in operands)
-    return node.target is torch.ops.aten.add.Tensor and not node.kwargs and alike and len(node.users) == 1
+    return ops.is_plain_sum(node) and len(node.all_input_nodes) == 2 and len(node.users) == 1
 
 
 def misplaced(program: Program, parameter: int) -> CaptureError:

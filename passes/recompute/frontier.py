@@ -4,7 +4,6 @@ Backward needs certain values. Each is either kept, which costs its bytes, or co
 costs its time and makes those needed in turn. For a given price of a byte, the cheapest choice is a minimum cut.
 """
 
-import operator
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -57,15 +56,15 @@ class Problem:
                 for each in node.users
             )
         )
-        pinned = set(map(_storage, read_later))
+        pinned = set(map(ops.storage_of, read_later))
 
         def vertex(node: fx.Node) -> Vertex:
             if node not in inside:
                 is_free = ops.view_base(node).op == "placeholder"
-                return Vertex((), 0 if is_free else _nbytes(_storage(node), costs), None, False)
+                return Vertex((), 0 if is_free else _nbytes(ops.storage_of(node), costs), None, False)
             is_needed = any(facts(each).phase == "backward" for each in node.users)
             inputs = tuple(index[each] for each in node.all_input_nodes)
-            if _storage(node) is not node:
+            if ops.storage_of(node) is not node:
                 return Vertex(inputs, None, 0, is_needed)
             is_whole = isinstance(facts(node).value, tuple) or node.target in ops.STARTS
             repeats = node not in pinned and may_repeat(node) and _is_repeatable(node)
@@ -96,13 +95,6 @@ class Problem:
     def frontier(self) -> tuple[Option, ...]:
         """From keeping everything to the leanest, each step costing more time per byte than the one before."""
         return _frontier(self.vertices, self.leanest())
-
-
-def _storage(node: fx.Node) -> fx.Node:
-    """The node that owns the memory. An element of a tuple of new tensors owns its own."""
-    while ops.is_view(node) and (node.target is not operator.getitem or ops.is_view(ops.operand(node))):
-        node = ops.operand(node)
-    return node
 
 
 def _nbytes(node: fx.Node, costs: CostModel) -> int:
