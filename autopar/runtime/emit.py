@@ -152,7 +152,8 @@ class _Emitter:
             self.results[ops.literal(node)] = args[0]
             return
         if target is ops.wait and self._phase == "update":
-            self._lowered[node] = args[0]  # Whoever keeps the weights waits for them, and may put that off.
+            # Whoever keeps the weights waits for them, and may put that off.
+            self._lowered[node] = self.value(ops.operand(node))
             return
         if target is ops.weight:
             assert self.program.schedule

@@ -31,13 +31,21 @@ class Transfer:
         return self.finish(self.result) if self.finish else self.result
 
 
-def _others(world: World, axis: Axis) -> list[tuple[int, int]]:
-    """The index and the global rank of every other rank along `axis`."""
-    return [(index, world.members[rank]) for index, rank in enumerate(world.peers(axis)) if rank != world.rank]
+def _others(world: World, axis: Axis) -> list[int]:
+    """The index of every other rank along `axis`."""
+    return [index for index, rank in enumerate(world.peers(axis)) if rank != world.rank]
 
 
-def _root(world: World, axis: Axis, index: int) -> int:
+def _global_rank(world: World, axis: Axis, index: int) -> int:
     return world.members[world.peers(axis)[index]]
+
+
+def _send(world: World, axis: Axis, tensor: torch.Tensor, to: int) -> Any:
+    return dist.isend(tensor, _global_rank(world, axis, to), world.lane(axis, to < world.index(axis)))
+
+
+def _receive(world: World, axis: Axis, tensor: torch.Tensor, source: int) -> Any:
+    return dist.irecv(tensor, _global_rank(world, axis, source), world.lane(axis, world.index(axis) < source))
 
 
 def all_reduce(world: World, axis: Axis, flat: torch.Tensor, op: Any = dist.ReduceOp.SUM) -> Transfer:
@@ -46,18 +54,18 @@ def all_reduce(world: World, axis: Axis, flat: torch.Tensor, op: Any = dist.Redu
 
 def swap_and_add(world: World, axis: Axis, terms: torch.Tensor) -> Transfer:
     """An all-reduce between two ranks. Addition commutes, so both get the same bits."""
-    ((_, peer),), group = _others(world, axis), world.group(axis)
+    (peer,) = _others(world, axis)
     theirs = torch.empty_like(terms)
-    return Transfer([dist.irecv(theirs, peer, group), dist.isend(terms, peer, group)], theirs, addends=[terms])
+    return Transfer([_receive(world, axis, theirs, peer), _send(world, axis, terms, peer)], theirs, addends=[terms])
 
 
 def broadcast(world: World, axis: Axis, flat: torch.Tensor, root: int, pairwise: bool) -> Transfer:
     group = world.group(axis)
     if not pairwise:
-        return Transfer([dist.broadcast(flat, _root(world, axis, root), group, async_op=True)], flat)
+        return Transfer([dist.broadcast(flat, _global_rank(world, axis, root), group, async_op=True)], flat)
     if world.index(axis) == root:
-        return Transfer([dist.isend(flat, peer, group) for _, peer in _others(world, axis)], flat)
-    return Transfer([dist.irecv(flat, _root(world, axis, root), group)], flat)
+        return Transfer([_send(world, axis, flat, peer) for peer in _others(world, axis)], flat)
+    return Transfer([_receive(world, axis, flat, root)], flat)
 
 
 def reduce(world: World, axis: Axis, flat: torch.Tensor, root: int, pairwise: bool) -> Transfer:
@@ -65,11 +73,12 @@ def reduce(world: World, axis: Axis, flat: torch.Tensor, root: int, pairwise: bo
     group, is_root = world.group(axis), world.index(axis) == root
     result = flat if is_root else flat.new_empty(0)
     if not pairwise:
-        return Transfer([dist.reduce(flat, _root(world, axis, root), group=group, async_op=True)], result, flat)
+        return Transfer([dist.reduce(flat, _global_rank(world, axis, root), group=group, async_op=True)], result, flat)
     if not is_root:
-        return Transfer([dist.isend(flat, _root(world, axis, root), group)], result, flat)
-    parts = {peer: torch.empty_like(flat) for _, peer in _others(world, axis)}
-    return Transfer([dist.irecv(part, peer, group) for peer, part in parts.items()], flat, addends=list(parts.values()))
+        return Transfer([_send(world, axis, flat, root)], result, flat)
+    parts = {peer: torch.empty_like(flat) for peer in _others(world, axis)}
+    works = [_receive(world, axis, part, peer) for peer, part in parts.items()]
+    return Transfer(works, flat, addends=list(parts.values()))
 
 
 def all_gather(world: World, axis: Axis, flat: torch.Tensor, pairwise: bool) -> Transfer:
@@ -79,8 +88,8 @@ def all_gather(world: World, axis: Axis, flat: torch.Tensor, pairwise: bool) -> 
     if not pairwise:
         gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
         return Transfer([gather(flat, own, group, async_op=True)], flat)
-    works = [dist.irecv(shares[index], peer, group) for index, peer in _others(world, axis)]
-    return Transfer(works + [dist.isend(own, peer, group) for _, peer in _others(world, axis)], flat)
+    works = [_receive(world, axis, shares[peer], peer) for peer in _others(world, axis)]
+    return Transfer(works + [_send(world, axis, own, peer) for peer in _others(world, axis)], flat)
 
 
 def reduce_scatter(world: World, axis: Axis, flat: torch.Tensor, pairwise: bool) -> Transfer:
@@ -90,8 +99,8 @@ def reduce_scatter(world: World, axis: Axis, flat: torch.Tensor, pairwise: bool)
         scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
         result = torch.empty_like(own)
         return Transfer([scatter(result, flat, group=group, async_op=True)], result, flat)
-    parts = {peer: torch.empty_like(own) for _, peer in _others(world, axis)}
-    works = [dist.irecv(part, peer, group) for peer, part in parts.items()]
-    works += [dist.isend(shares[index], peer, group) for index, peer in _others(world, axis)]
+    parts = {peer: torch.empty_like(own) for peer in _others(world, axis)}
+    works = [_receive(world, axis, part, peer) for peer, part in parts.items()]
+    works += [_send(world, axis, shares[peer], peer) for peer in _others(world, axis)]
     result, *rest = parts.values()
     return Transfer(works, result, flat, [own, *rest])

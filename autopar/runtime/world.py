@@ -34,6 +34,7 @@ class World:
         self.rank = self.members.index(dist.get_rank()) if dist.is_initialized() else 0
         self.backend = "nccl" if device.type == "cuda" else "gloo"
         self._groups: dict[Axis | None, Any] = {}
+        self._downward: dict[Axis, Any] = {}
         self._is_alone = False
         self.is_rehearsal = dist.is_initialized() and dist.get_backend() == "fake"
         """Under torch's fake process group one process plays one rank, and the others are taken to agree with it."""
@@ -64,14 +65,19 @@ class World:
         self.mesh = mesh
         for axis in ("dp", "replica", "shard", "tp", "pp"):
             if mesh.size(axis) > 1:
-                teams = dict.fromkeys(mesh.group(axis, rank) for rank in range(self.size))
+                distinct = dict.fromkeys(mesh.group(axis, rank) for rank in range(self.size))
+                teams = [[self.members[i] for i in team] for team in distinct]
                 with self.guard("making process groups"):
-                    self._groups[axis] = self._new_group(
-                        [[self.members[i] for i in team] for team in teams], self.backend, "data"
-                    )
+                    self._groups[axis] = self._new_group(teams, self.backend, "data")
+                    if self.backend == "gloo" and axis in ("shard", "tp"):
+                        self._downward[axis] = self._new_group(teams, self.backend, "downward")
 
     def group(self, axis: Axis | None) -> Any:
         return self._groups[axis]
+
+    def lane(self, axis: Axis, is_downward: bool) -> Any:
+        """The group for sends to a lower rank, or to a higher one. Gloo locks a socket to read it or to write it."""
+        return self._downward[axis] if is_downward else self._groups[axis]
 
     def index(self, axis: Axis) -> int:
         return self.mesh.index(axis, self.rank)
