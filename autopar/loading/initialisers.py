@@ -1,6 +1,7 @@
 """Find a model's initialisers, and put them on a tape in the order in which construction runs them."""
 
 import inspect
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -10,6 +11,7 @@ import torch
 from torch import nn
 
 from autopar.errors import AutoparError
+from autopar.loading.constructors import untraceable_edits
 from autopar.loading.libraries import is_lora_layer, is_transformers, without_adapters
 from autopar.loading.slots import Slot, listed, slots_of
 from autopar.loading.tape import Tape, View
@@ -20,6 +22,10 @@ _RESETS = ("reset_parameters", "_reset_parameters")
 _EDITS_BY_CONSTRUCTORS = "edits_by_constructors"
 """An attribute of a stand-in inside a transformers model: its edits before `_init_weights`."""
 _SCHEMES = ("init_weights", "initialize_weights", "_init_weights", "_initialize_weights")
+_WAY_OUT = (
+    "Move all of the initialisation into an init_weights() method of the model, or the _init_weights() of a "
+    "transformers model."
+)
 
 
 def initial_values(model: nn.Module, wanted: Mapping[int, str], seed: int) -> dict[int, Value]:
@@ -60,6 +66,12 @@ def initial_values(model: nn.Module, wanted: Mapping[int, str], seed: int) -> di
             "Parameters and persistent buffers can also come from weights=."
         )
     _refuse_lost_edits(model, [each for each in slots if id(each.tensor) in wanted.keys() - assigned], fakes)
+    if lines := untraceable_edits(model, wanted, (*_RESETS, *_SCHEMES)):
+        warnings.warn(
+            f"A constructor seems to set weights at {listed(lines)}. The meta device kept no values, so those weights "
+            f"start as the initialisers leave them. {_WAY_OUT}",
+            stacklevel=2,
+        )
     return {key: partial(tape.value, view) for key, view in views.items()}
 
 
@@ -79,8 +91,7 @@ def _refuse_lost_edits(model: nn.Module, slots: list[Slot], fakes: dict[int, tor
     ]:
         raise AutoparError(
             f"{listed(edited)} had edits outside the model's initialisers, probably in __init__, and the meta device "
-            "kept no values. Move all of the initialisation into an init_weights() method of the model, or the "
-            "_init_weights() of a transformers model."
+            f"kept no values. {_WAY_OUT}"
         )
 
 
