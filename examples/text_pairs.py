@@ -23,24 +23,28 @@ def read_pairs(path: Path, source: str, target: str) -> list[Pair]:
     except UnicodeDecodeError as error:
         raise ValueError(f"byte {error.start} is not UTF-8. Save the file as UTF-8") from None
     is_table = path.suffix.lower() in (".csv", ".tsv")
-    pairs = []
-    for line, row in _table_rows(text) if is_table else _json_rows(text):
-        for name in (source, target):
-            if not isinstance(row.get(name), str | int | float):
-                raise ValueError(
-                    f"line {line} has no text under {name!r}, only {list(row)}. "
-                    "Name the fields with --source-field and --target-field"
-                )
-        pairs.append((str(row[source]), str(row[target])))
-    return pairs
+    rows = _table_rows(text) if is_table else _json_rows(text)
+    return [(_text(row, source, line), _text(row, target, line)) for line, row in rows]
+
+
+def _text(row: dict, name: str, line: int) -> str:
+    """The field of that name, or else the only one that differs from it in letter case."""
+    keys = [name] if name in row else [each for each in row if each.casefold() == name.casefold()]
+    if len(keys) != 1:
+        raise ValueError(
+            f"line {line} has no {name!r}, only {list(row)}. Name the fields with --source-field and --target-field"
+        )
+    if not isinstance(value := row[keys[0]], str | int | float):
+        raise ValueError(f"line {line} has {json.dumps(value)[:40]} under {name!r}. Give a text, or remove the line")
+    return str(value)
 
 
 def _table_rows(text: str) -> list[tuple[int, dict]]:
     csv.field_size_limit(max(len(text), csv.field_size_limit()))
     delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
-        records = [(reader.line_num, cells) for cells in reader if any(cells)]
+        records = [(reader.line_num, cells) for cells in reader if "".join(cells).strip()]
     except csv.Error as error:
         raise ValueError(f"line {reader.line_num} is not valid CSV ({error})") from None
     header = [each.strip() for each in records[0][1]] if records else []

@@ -18,6 +18,7 @@ PAIRS = [("a, b", 'say "é"'), ("two\nlines", "7")]
     [
         ("a.csv", '\ufeffsource,target\r\n"a, b","say ""é"""\r\n"two\nlines",7\r\n\r\n'.encode()),
         ("a.CSV", 'id;target; source\n1;"say ""é""";a, b\n2;7;"two\nlines"'.encode("utf-16")),
+        ("a.csv", 'Source, TARGET\n"a, b", "say ""é"""\n  \n"two\nlines", 7'.encode()),
         ("a.jsonl", b'{"source": "a, b", "target": "say \\"\\u00e9\\""}\r\n\n{"source": "two\\nlines", "target": 7}'),
     ],
 )
@@ -33,6 +34,7 @@ def test_files_as_people_write_them_read_the_same(tmp_path, name, content):
         ("a.csv", b"input,target\na,b", "--source-field"),
         ("a.csv", b"source,target\n\xe9,b", "not UTF-8"),
         ("a.jsonl", b'{"source": "a", "target": "b"}\n{"sour', "line 2 is not JSON"),
+        ("a.jsonl", b'{"source": null, "target": "b"}', "line 1 has null under 'source'"),
         ("a.jsonl", b"[1]", "not a JSON object"),
     ],
 )
