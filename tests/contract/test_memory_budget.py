@@ -182,8 +182,9 @@ def test_a_batch_that_cannot_fit_is_refused_with_the_budget_that_it_needs(ranks:
 def accumulate(how: str, length: int, **fields: Any) -> tuple[int, int]:
     """`train_step` is priced with gradients in place from the start, and so is any loop that finds them there."""
     fields = {**fields, "length": length, "bucket_mb": 0.03}
-    budget = smallest_budget("tower", size=8, micro_batches=2, **fields)
-    loop = {"size": 8, "micro_batches": 2} if how == "train_step" else {"backwards": 3, "defer": how == "no_sync"}
+    whole = {"size": 8, "micro_batches": fields.pop("micro_batches", 2)}
+    budget = smallest_budget("tower", **whole, **fields)
+    loop = whole if how == "train_step" else {"backwards": 3, "defer": how == "no_sync"}
     return budget, train("tower", length, memory_budget=budget, **loop, **fields)[1]
 
 
@@ -191,7 +192,7 @@ def accumulate(how: str, length: int, **fields: Any) -> tuple[int, int]:
     ("layout", "how", "length"),
     sweep(
         [
-            *((layout, "train_step", length) for layout in list(LAYOUTS)[:7] for length in (3, 32)),
+            *((layout, "train_step", length) for layout in LAYOUTS for length in (3, 32)),
             *((layout, how, 3) for layout in ("one rank", "zero1", "zero2 even") for how in ("loop", "no_sync")),
         ],
         [("one rank", "train_step", 32), ("zero1", "no_sync", 3), ("zero2 even", "loop", 3)],
