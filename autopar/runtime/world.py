@@ -69,7 +69,7 @@ class World:
                 teams = [[self.members[i] for i in team] for team in distinct]
                 with self.guard("making process groups"):
                     self._groups[axis] = self._new_group(teams, self.backend, "data")
-                    if self.backend == "gloo" and axis in ("shard", "tp"):
+                    if self.backend == "gloo" and axis in ("replica", "shard", "tp"):
                         self._downward[axis] = self._new_group(teams, self.backend, "downward")
 
     def group(self, axis: Axis | None) -> Any:
