@@ -33,6 +33,12 @@ class _Shortcut:
         return [made[each] for each in self.outputs]
 
 
+def _layout(inputs: Sequence[torch.Tensor]) -> tuple[Any, ...]:
+    """What a kernel is made for, apart from the types. One on a CPU has a scratch array with a place per thread."""
+    settings = torch.get_num_threads(), torch.get_default_dtype(), torch.are_deterministic_algorithms_enabled()
+    return settings, *[(each.shape, each.stride(), each.device, each.is_conj(), each.is_neg()) for each in inputs]
+
+
 def _positions(wanted: Sequence[Any], among: Sequence[Any]) -> tuple[int, ...] | None:
     places = {id(each): position for position, each in enumerate(among)}
     return tuple(places[id(each)] for each in wanted) if all(id(each) in places for each in wanted) else None
@@ -48,7 +54,7 @@ class Fused:
         self._calls: list[tuple[Callable[..., Any], Sequence[Any], Sequence[Any]]] = []
 
     def __call__(self, *inputs: torch.Tensor) -> Any:
-        layout = tuple([(each.shape, each.stride(), each.device) for each in inputs])
+        layout = _layout(inputs)
         if shortcut := self._shortcuts.get(layout):
             return shortcut(*inputs)
         # Distinct objects, so that no kernel is made for two inputs being one.

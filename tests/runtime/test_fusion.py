@@ -42,6 +42,18 @@ def test_each_layout_passes_the_guards_once(fused):
         assert len(guarded) == expected
 
 
+def test_another_number_of_threads_passes_the_guards_again(fused):
+    run, guarded = fused
+    threads = torch.get_num_threads()
+    try:
+        for count in (1, 2, 1):
+            torch.set_num_threads(count)
+            run(*torch.ones(3, 2, 4))
+    finally:
+        torch.set_num_threads(threads)
+    assert len(guarded) == 2
+
+
 def test_old_layouts_are_forgotten(fused, monkeypatch):
     run, guarded = fused
     monkeypatch.setattr(fusion, "_REMEMBERED_LAYOUTS", 2)
