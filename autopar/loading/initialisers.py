@@ -18,6 +18,8 @@ from autopar.loading.tape import Tape, View
 from autopar.torch_private import FakeTensor, edit_count
 
 Value = Callable[[], torch.Tensor]
+_Attempt = tuple[nn.Module, Any, str | None]
+"""A module, an initialiser that was run on it, and why that failed."""
 _RESETS = ("reset_parameters", "_reset_parameters")
 _EDITS_BY_CONSTRUCTORS = "edits_by_constructors"
 """An attribute of a stand-in inside a transformers model: its edits before `_init_weights`."""
@@ -35,20 +37,20 @@ def initial_values(model: nn.Module, wanted: Mapping[int, str], seed: int) -> di
     for tensor in {id(slot.tensor): slot.tensor for slot in slots}.values():
         fake = tape.stand_in(tensor, None if tensor.is_meta else tensor.detach)
         fakes[id(tensor)] = nn.Parameter(fake, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else fake
-    failures: list[tuple[nn.Module, str]] = []
+    attempts: list[_Attempt] = []
     with _restoring(model):
         for slot in slots:
             slot.holder[slot.key] = fakes[id(slot.tensor)]
         with tape.recording():
             with without_adapters(model) as base:
-                _initialise(base, None, set(), failures)
-            _initialise_lora(model, failures)
+                _initialise(base, None, set(), attempts)
+            _initialise_lora(model, attempts)
         # An initialiser may have assigned a new tensor, and to only one of several tied slots.
         assigned = {
             id(each.tensor): now for each in slots if (now := each.holder.get(each.key)) is not fakes[id(each.tensor)]
         }
-    for module, failure in failures:
-        if names := [wanted[id(slot.tensor)] for slot in slots_of(module) if id(slot.tensor) in wanted]:
+    for module, _, failure in attempts:
+        if failure and (names := [wanted[id(each.tensor)] for each in slots_of(module) if id(each.tensor) in wanted]):
             raise AutoparError(
                 f"{listed(names)} cannot be initialised: {failure}. Load values with weights=, or build that module "
                 "on the CPU."
@@ -66,9 +68,9 @@ def initial_values(model: nn.Module, wanted: Mapping[int, str], seed: int) -> di
             "Parameters and persistent buffers can also come from weights=."
         )
     _refuse_lost_edits(model, [each for each in slots if id(each.tensor) in wanted.keys() - assigned], fakes)
-    if lines := untraceable_edits(model, wanted, (*_RESETS, *_SCHEMES)):
+    if lines := untraceable_edits(model, wanted, (method for _, method, _ in attempts)):
         warnings.warn(
-            f"A constructor seems to set weights at {listed(lines)}. The meta device kept no values, so those weights "
+            f"A constructor seems to set weights at {listed(lines)}. If so, the meta device kept no values, and they "
             f"start as the initialisers leave them. {_WAY_OUT}",
             stacklevel=2,
         )
@@ -79,9 +81,8 @@ def _refuse_lost_edits(model: nn.Module, slots: list[Slot], fakes: dict[int, tor
     """A meta tensor still counts its edits, which shows when a constructor did more than the initialisers do."""
     # In transformers, _init_weights has the last word whatever a constructor did.
     # A user's subclass may go on after it, though, and on the meta device its constructor has not run it.
-    built = (
-        each for each in model.modules() if is_transformers(each) and type(each).__module__.startswith("transformers.")
-    )
+    inside = {part for each in filter(is_transformers, model.modules()) for part in each.modules()}
+    built = [each for each in inside if type(each).__module__.startswith("transformers.")]
     settled = {id(slot.tensor) for each in built for slot in slots_of(each)}
     expected = {key: getattr(fake, _EDITS_BY_CONSTRUCTORS, edit_count(fake)) for key, fake in fakes.items()}
     if edited := [
@@ -118,15 +119,17 @@ def _method(module: nn.Module, names: tuple[str, ...], arguments: int) -> Any:
     return None
 
 
-def _attempt(module: nn.Module, failures: list[tuple[nn.Module, str]], method: Any, *args: Any) -> None:
+def _attempt(module: nn.Module, attempts: list[_Attempt], method: Any, *args: Any) -> None:
     """A failure matters only if the module has a tensor that is still to be initialised."""
     try:
         method(*args)
     except Exception as error:
-        failures.append((module, f"{method.__qualname__} raised {type(error).__name__}: {error}"))
+        attempts.append((module, method, f"{method.__qualname__} raised {type(error).__name__}: {error}"))
+    else:
+        attempts.append((module, method, None))
 
 
-def _initialise(module: nn.Module, owner: Any, seen: set[int], failures: list[tuple[nn.Module, str]]) -> None:
+def _initialise(module: nn.Module, owner: Any, seen: set[int], attempts: list[_Attempt]) -> None:
     """`owner` is the nearest transformers model around the module."""
     if id(module) in seen:
         return
@@ -134,30 +137,30 @@ def _initialise(module: nn.Module, owner: Any, seen: set[int], failures: list[tu
     is_outermost = owner is None and is_transformers(module)
     owner = module if is_transformers(module) else owner
     for child in module.children():
-        _initialise(child, owner, seen, failures)
+        _initialise(child, owner, seen, attempts)
     if reset := _method(module, _RESETS, 0):
-        _attempt(module, failures, reset)
+        _attempt(module, attempts, reset)
     if is_outermost:
         for slot in slots_of(module):
             setattr(slot.tensor, _EDITS_BY_CONSTRUCTORS, edit_count(slot.tensor))
-        _initialise_transformers(module, owner, failures)
+        _initialise_transformers(module, owner, attempts)
     elif owner is None and (scheme := _method(module, _SCHEMES, 0)):
-        _attempt(module, failures, scheme)
+        _attempt(module, attempts, scheme)
     elif owner is None and (scheme := _method(module, _SCHEMES, 1)):
-        module.apply(lambda each: _attempt(each, failures, scheme, each))
+        module.apply(lambda each: _attempt(each, attempts, scheme, each))
 
 
-def _initialise_transformers(module: nn.Module, owner: Any, failures: list[tuple[nn.Module, str]]) -> None:
+def _initialise_transformers(module: nn.Module, owner: Any, attempts: list[_Attempt]) -> None:
     for child in module.children():
-        _initialise_transformers(child, child if is_transformers(child) else owner, failures)
-    _attempt(module, failures, owner._init_weights, module)
+        _initialise_transformers(child, child if is_transformers(child) else owner, attempts)
+    _attempt(module, attempts, owner._init_weights, module)
 
 
-def _initialise_lora(model: Any, failures: list[tuple[nn.Module, str]]) -> None:
+def _initialise_lora(model: Any, attempts: list[_Attempt]) -> None:
     configs = {name: each for module in model.modules() for name, each in vars(module).get("peft_config", {}).items()}
     for layer in filter(is_lora_layer, model.modules()):
         for name in sorted(layer.r.keys() & configs.keys()):
             for factors in (layer.lora_A, layer.lora_B):
                 if name in factors:
-                    _initialise(factors[name], None, set(), failures)
-            _attempt(layer, failures, layer.reset_lora_parameters, name, configs[name].init_lora_weights)
+                    _initialise(factors[name], None, set(), attempts)
+            _attempt(layer, attempts, layer.reset_lora_parameters, name, configs[name].init_lora_weights)
