@@ -153,11 +153,11 @@ class Gradients:
         local = local if store is None and local.device == self.world.device else local.to(parameter.device)
         # Ops on a wrapper release the pages that they map, so clipping does not bring all gradients into memory.
         is_wrapped = bool(ownership.axes) or unreduced or (store is not None and store.is_mapped)
-        if isinstance(gradient, ShardedTensor) and gradient.shard.family is self:
+        if isinstance(gradient, ShardedTensor) and gradient.shard.family == weakref.ref(self):
             gradient.shard.local, gradient.shard.unreduced = local, unreduced
             gradient.shard.touch()
         elif is_wrapped:
-            parameter.grad = ShardedTensor(Shard(local, ownership, self, unreduced))
+            parameter.grad = ShardedTensor(Shard(local, ownership, weakref.ref(self), unreduced))
         if not is_wrapped:
             parameter.grad = local
 

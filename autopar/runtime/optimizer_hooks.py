@@ -56,9 +56,19 @@ class _Tracked:
     frame: Any = None
     """That of the outermost `step` in progress. A subclass's step may call its parent's, which has hooks too."""
 
+    def stamp(self, optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
+        for group, saved in zip(optimizer.param_groups, state_dict["param_groups"], strict=False):
+            if (code := _ownership_code(group)) is not None:
+                saved.setdefault(STAMP, code)
+
 
 _SESSIONS: weakref.WeakValueDictionary[int, Session] = weakref.WeakValueDictionary()
-_TRACKED: weakref.WeakKeyDictionary[Optimizer, _Tracked] = weakref.WeakKeyDictionary()
+_TRACKED: weakref.WeakKeyDictionary[Optimizer, weakref.ref[_Tracked]] = weakref.WeakKeyDictionary()
+"""The optimizer owns its record, through a hook. After a step that raised, the record refers back to the optimizer."""
+
+
+def _tracked(optimizer: Optimizer) -> _Tracked | None:
+    return reference() if (reference := _TRACKED.get(optimizer)) else None
 
 
 def watch_optimizers(session: Session) -> None:
@@ -84,10 +94,10 @@ def _attach(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
 
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
     frame = sys._getframe(1)
-    paging = [each.frame for each in _TRACKED.values() if each.paged]
+    paging = [each.frame for each in map(_tracked, list(_TRACKED)) if each and each.paged]
     if paging and any(each in paging for each, _ in traceback.walk_stack(frame)):
         return None  # An optimizer that wraps this one has paged its parameters in.
-    if (tracked := _TRACKED.get(optimizer)) and tracked.frame is not None:
+    if (tracked := _tracked(optimizer)) and tracked.frame is not None:
         if any(each is tracked.frame for each, _ in traceback.walk_stack(frame)):
             return None
         _swap_back(optimizer, tracked)  # The previous step raised.
@@ -97,8 +107,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any
     sessions = list({id(each): each for p in parameters if (each := _SESSIONS.get(id(p)))}.values())
     if not sessions:
         return None
-    stamp_state_dicts(optimizer)
-    tracked = _TRACKED[optimizer]
+    tracked = stamp_state_dicts(optimizer)
     if any(STAMP in group for group in optimizer.param_groups):
         sessions[0].gradients.world.together("checking a loaded optimizer state", lambda: check_stamps(optimizer))
         for group in optimizer.param_groups:
@@ -169,17 +178,13 @@ def _ownership_code(group: dict[str, Any]) -> int | None:
     return zlib.crc32(repr(parts).encode()) if any(each.axes for each in placements) else None
 
 
-def stamp_state_dicts(optimizer: Optimizer) -> None:
+def stamp_state_dicts(optimizer: Optimizer) -> _Tracked:
     """From now on the optimizer holds this rank's part only, and its `state_dict()` says so."""
-    if optimizer not in _TRACKED:
-        _TRACKED[optimizer] = _Tracked()
-        optimizer.register_state_dict_post_hook(_stamp)
-
-
-def _stamp(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
-    for group, saved in zip(optimizer.param_groups, state_dict["param_groups"], strict=False):
-        if (code := _ownership_code(group)) is not None:
-            saved.setdefault(STAMP, code)
+    if (tracked := _tracked(optimizer)) is None:
+        tracked = _Tracked()
+        _TRACKED[optimizer] = weakref.ref(tracked)
+        optimizer.register_state_dict_post_hook(tracked.stamp)
+    return tracked
 
 
 def check_stamps(optimizer: Optimizer) -> None:
@@ -287,7 +292,7 @@ def _swap_back(optimizer: Optimizer, tracked: _Tracked) -> list[_Swap]:
 
 
 def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    tracked = _TRACKED.get(optimizer)
+    tracked = _tracked(optimizer)
     if tracked is None or tracked.frame is not sys._getframe(1):
         return
     try:

@@ -5,6 +5,7 @@ together. Graphs and optimizers never see these; they work on the plain local te
 """
 
 import itertools
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NoReturn, Protocol
@@ -42,7 +43,8 @@ class Shard:
 
     local: torch.Tensor
     placement: Placement
-    family: Family | None = None
+    family: weakref.ref[Family] | None = None
+    """Weak, since the collector does not see through `.grad` and would never free a model that has gradients."""
     unreduced: bool = False
     """Whether `local` is this rank's whole contribution to a gradient whose reduction `no_sync` put off."""
     norms: dict[float, torch.Tensor] = field(default_factory=dict)
@@ -54,8 +56,8 @@ class Shard:
         self.version = next(_VERSIONS)
 
     def settled(self) -> torch.Tensor:
-        if self.unreduced and self.family:
-            self.family.settle()
+        if self.unreduced and self.family and (family := self.family()):
+            family.settle()
         if self.unreduced:
             raise AutoparError(
                 f"This {self.placement.name} was discarded before it was reduced. Read it outside no_sync."
@@ -71,7 +73,7 @@ class Shard:
         """Clipping asks for one gradient's norm after another, so the first request computes them all at once."""
         self.settled()
         if order not in self.norms:
-            family = self.family.shards() if self.family else []
+            family = alive.shards() if self.family and (alive := self.family()) else []
             shards = [each for each in family if order not in each.norms] if self in family else [self]
             for shard, norm in zip(shards, _norms(shards, order), strict=True):
                 shard.norms[order] = norm
