@@ -70,7 +70,8 @@ def _reached(value: Any, instance: Any, seen: set[Any]) -> Iterator[tuple[_Scope
     """The syntax of a user's function and of those that it names, to call them or to hand them to `apply`."""
     if not (inspect.isroutine(value) or isinstance(value, classmethod)):
         return
-    function = inspect.unwrap(getattr(value, "__func__", value))
+    routine: Any = value
+    function = inspect.unwrap(getattr(routine, "__func__", routine))
     if not inspect.isfunction(function) or function in seen or str(function.__module__).split(".")[0] in _LIBRARIES:
         return
     seen.add(function)
