@@ -42,7 +42,7 @@ class Pretrained(Base):
 
 
 def truncate(layer):
-    nn.init.trunc_normal_(layer.weight, std=0.02)
+    layer.weight.data.clamp_(-0.1, 0.1)
 
 
 class InAFunction(Base):
