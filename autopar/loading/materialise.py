@@ -16,6 +16,7 @@ from autopar.loading.initialisers import Value, initial_values
 from autopar.loading.libraries import trained_copies, without_adapters
 from autopar.loading.matching import match
 from autopar.loading.slots import slots_of
+from autopar.runtime.draws import draw_seed
 from autopar.runtime.world import World
 
 
@@ -28,7 +29,7 @@ class Source:
         has_meta = any(slot.tensor.is_meta for slot in self._slots)
         if has_meta or weights is not None:
             # Every rank draws, so that generators which were in step stay so.
-            seed = int(torch.randint(2**62, (), device="cpu")) if has_meta else 0
+            seed = draw_seed() if has_meta else 0
             names = world.together("finding the weights", lambda: self._find(model, weights, seed))[0]
             self._pending = {id(s.tensor): (s.name, s.tensor.dtype) for s in self._slots if s.name in names}
 
