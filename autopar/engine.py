@@ -14,6 +14,7 @@ from autopar.agreement import Agreement, Fitted
 from autopar.capture.call import Call, describe_call
 from autopar.capture.python_state import PythonState
 from autopar.capture.trace import Trace, trace
+from autopar.capture.value_guards import run_together
 from autopar.errors import AutoparError, CaptureError
 from autopar.explanation import explanation, headline
 from autopar.ir import ops
@@ -31,7 +32,7 @@ _MOST_TRACES = 32
 _REMEMBERED_SIZES = 4096
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Compiled:
     trace: Trace
     variants: list[list[tuple[Fitted, Executable]]]
@@ -71,6 +72,8 @@ class Engine:
             or any(each.grad is not None for each in call.parameters)
         )
         compiled = self.compiled_for(call, accumulating)
+        if self.world.mesh.pp > 1:
+            _refuse_tests_of_changing_state(compiled.trace, call)
         return call, compiled.trace, self._within_budget(compiled, call, accumulating)
 
     def describe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
@@ -87,10 +90,15 @@ class Engine:
 
     def compiled_for(self, call: Call, accumulating: bool = False) -> _Compiled:
         shapes = call.shapes
-        for position, compiled in enumerate(self._compiled):
-            if compiled.trace.call_key == call.key and compiled.trace.accepts(shapes):
-                self._compiled.insert(0, self._compiled.pop(position))
-                return compiled
+        fitting = [each for each in self._compiled if each.trace.call_key == call.key and each.trace.accepts(shapes)]
+        traces = [each.trace for each in fitting]
+        verdicts = run_together([each.value_guards.run([*call.tensors, *each.constants]) for each in traces])
+        if right := [each for each, numbers in zip(fitting, verdicts, strict=True) if numbers is not None]:
+            # One without guards is right for any values, and so cannot have taken a shortcut for these.
+            compiled = min(right, key=lambda each: not each.trace.value_guards.everything.steps)
+            self._compiled.remove(compiled)
+            self._compiled.insert(0, compiled)
+            return compiled
         traced = cache(lambda: self._trace(call))
         fitted = self._agreement.fit(lambda: traced().program, *call_kind(call), accumulating)
         return self.add(traced(), fitted)
@@ -104,7 +112,8 @@ class Engine:
             for dim, size in enumerate(sizes)
             if size != call.tensors[tensor].shape[dim]
         }
-        traced = trace(self.model, call, self.world.device, varying, compute_dtype(self.resolution.strategy))
+        low = compute_dtype(self.resolution.strategy)
+        traced = trace(self.model, call, self.world.device, varying, low, self.weights.described)
         refuse_weight_updates(traced.program, self.world.size)
         return traced
 
@@ -169,6 +178,18 @@ class Engine:
 def call_kind(call: Call) -> tuple[bool, tuple[bool, ...]]:
     """What the collectives between data-parallel ranks depend on."""
     return torch.is_grad_enabled(), tuple(parameter.requires_grad for parameter in call.parameters)
+
+
+def _refuse_tests_of_changing_state(traced: Trace, call: Call) -> None:
+    """A pipeline picks the traces of all its micro-batches before the first one runs."""
+    tested = set(traced.value_guards.everything.inputs)
+    for node in traced.program.calls(ops.write_back):
+        origin = facts(ops.operand(node)).origin
+        if origin and origin.kind == "tensor" and origin.index >= call.argument_count and origin.index in tested:
+            raise CaptureError(
+                f"The model branches on {ops.operand(node).name} and changes it ({facts(node).source}), which a "
+                "pipeline would learn too late. Select with torch.where, or use pp=1."
+            )
 
 
 def refuse_parameter_hooks(model: nn.Module) -> None:

@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 
+from autopar.capture.call import on_device
 from autopar.capture.nesting import SCALARS
 from autopar.engine import Engine
 from autopar.errors import OutOfStepError
 from autopar.ir.mesh import Axis
-from autopar.runtime.batch_check import BatchCheck
+from autopar.runtime.batch_check import require_same_batch
 from autopar.runtime.draws import default_generators
 from autopar.runtime.eager_weights import EagerWeights, needs_serving
 from autopar.runtime.weight_service import WeightService
@@ -26,6 +27,7 @@ _REPLICA: tuple[Axis, ...] = ("tp", "pp")
 def served(engine: Engine, generate: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(generate)
     def run(*args: Any, **kwargs: Any) -> Any:
+        args, kwargs = on_device((args, kwargs), engine.world.device)
         low = compute_dtype(engine.resolution.strategy)
         with torch.no_grad(), torch.autocast(engine.world.device.type, low) if low else nullcontext():
             if not needs_serving(engine.weights):
@@ -58,7 +60,7 @@ def _require_same(world: World, values: Any) -> None:
         leaves = pytree.tree_leaves(values)
         leaves += pytree.tree_leaves([each.to_dict() for each in leaves if hasattr(each, "to_dict")])
         settings = zlib.crc32(repr([each for each in leaves if isinstance(each, SCALARS)]).encode())
-        BatchCheck(world, axis)([each for each in leaves if isinstance(each, torch.Tensor)], settings)
+        require_same_batch(world, axis, [each for each in leaves if isinstance(each, torch.Tensor)], settings)
 
 
 def _share_randomness(world: World) -> None:

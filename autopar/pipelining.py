@@ -11,7 +11,7 @@ import torch
 from autopar.capture.trace import Trace
 from autopar.engine import Engine
 from autopar.errors import AutoparError, CaptureError, OutOfStepError
-from autopar.runtime.batch_check import BatchCheck
+from autopar.runtime.batch_check import require_same_batch
 from autopar.runtime.draws import draw_seed
 from autopar.runtime.executable import autograd_outputs
 from autopar.runtime.lazy_result import LazyResult
@@ -26,7 +26,6 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 class Pipeline:
     def __init__(self, engine: Engine) -> None:
         self._engine, self._world = engine, engine.world
-        self._check = BatchCheck(engine.world, "pp")
         # NCCL wants every rank of a group in its first call, and the sends that follow are between neighbours.
         engine.world.all_reduce(torch.zeros(1, device=engine.world.device), "pp")
 
@@ -112,7 +111,7 @@ class Pipeline:
         except AutoparError as error:
             failures.append(error)
         self._raise_everywhere(activity, None if torch.is_grad_enabled() else "pp", failures)
-        self._check(batch, sum(each.stages[0].fingerprint for _, each in prepared) % 2**32)
+        require_same_batch(self._world, "pp", batch, sum(each.stages[0].fingerprint for _, each in prepared) % 2**32)
         return prepared + prepared[-1:] * (rounds - len(calls))
 
     def _raise_everywhere(self, activity: str, axis: Any, failures: list[Exception]) -> None:

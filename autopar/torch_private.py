@@ -3,15 +3,18 @@
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
+import sympy
 import torch
 from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
 from torch._dynamo import maybe_mark_dynamic as mark_dynamic
 from torch._dynamo.exc import BackendCompilerFailed
 from torch._dynamo.source import ConstantSource
+from torch._functorch import config as functorch_config
 from torch._inductor import compile as compile_with_inductor
+from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
@@ -24,7 +27,7 @@ from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDependentSymNode, ShapeEnv
 from torch.nn.modules.transformer import _detect_is_causal_mask
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._sympy import reference
 from torch.utils._sympy.functions import FloorDiv
 from torch.utils._sympy.interp import sympy_interp
@@ -78,18 +81,55 @@ def _apply(function: Callable[[Any], int], value: Any) -> Any:
     return function(value)
 
 
+def fake_mode(shape_env: ShapeEnv) -> FakeTensorMode:
+    """Its tensors refuse `data_ptr()`. By default they give 0, and a trace would leave out the kernel that takes it."""
+    with functorch_config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
+        return FakeTensorMode(shape_env=shape_env, allow_non_fake_inputs=True)
+
+
 @contextmanager
-def tracing(fake_mode: FakeTensorMode) -> Iterator[None]:
+def tracing(mode: FakeTensorMode, is_compiling: Any = True) -> Iterator[None]:
     """Run on fake tensors, with dropout and batch norm as functional ops and libraries on their traceable paths."""
-    session = getattr(torch.compiler, "_compile_session_context", nullcontext)
     # oneDNN's LSTM keeps what its backward needs only while autograd records, and graphs run without autograd.
-    onednn = torch._C._get_mkldnn_enabled()
+    onednn, was_compiling = torch._C._get_mkldnn_enabled(), torch.compiler._is_compiling_flag
     torch._C._set_mkldnn_enabled(False)
+    torch.compiler._is_compiling_flag = is_compiling
     try:
-        with fake_mode, enable_python_dispatcher(), session(), torch.autograd.set_multithreading_enabled(False):
+        with mode, enable_python_dispatcher(), torch.autograd.set_multithreading_enabled(False):
             yield
     finally:
         torch._C._set_mkldnn_enabled(onednn)
+        torch.compiler._is_compiling_flag = was_compiling
+
+
+@contextmanager
+def without_cudnn() -> Iterator[None]:
+    enabled = torch._C._get_cudnn_enabled()
+    torch._C._set_cudnn_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._set_cudnn_enabled(enabled)
+
+
+@contextmanager
+def outside_tracing() -> Iterator[None]:
+    """Compute with real tensors in the middle of a trace."""
+    with _disable_current_modes(), no_python_dispatcher(), torch._C.DisableTorchFunction(), torch.no_grad():
+        yield
+
+
+class AskingShapeEnv(ShapeEnv):
+    """Where torch would refuse to decide what depends on data, `ask(expression, type)` may. None leaves it refused."""
+
+    ask: Callable[[Any, type], Any] | None = None
+
+    def evaluate_sym_node(self, sym_node: SymNode, size_oblivious: bool = False, fallback_value: Any = None) -> Any:
+        if self.ask and fallback_value is None and not sym_node.has_hint():
+            is_open = self._maybe_evaluate_static(sym_node.expr) is None
+            if is_open and (answer := self.ask(sym_node.expr, sym_node.pytype)) is not None:
+                return sympy.sympify(answer)
+        return super().evaluate_sym_node(sym_node, size_oblivious, fallback_value)
 
 
 def new_size(shape_env: ShapeEnv, name: str, hint: int) -> torch.SymInt:
@@ -173,10 +213,29 @@ def step_without_hooks(optimizer: torch.optim.Optimizer, frame: Any, args: Any, 
         optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks = hooks
 
 
+def is_mutating(target: Any) -> bool:
+    return isinstance(target, OpOverload) and target._schema.is_mutable
+
+
+def argument_names(func: Any) -> list[str]:
+    return [each.name for each in func._schema.arguments]
+
+
 def written_arguments(func: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
-    given = dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | kwargs
+    given = dict(zip(argument_names(func), args, strict=False)) | kwargs
     names = (each.name for each in func._schema.arguments if each.alias_info and each.alias_info.is_write)
-    return pytree.tree_leaves([given[name] for name in names])
+    return [each for each in pytree.tree_leaves([given.get(name) for name in names]) if each is not None]
+
+
+def default_store() -> Any:
+    """The key-value store through which the job's ranks found each other."""
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def memory_format_of(tensor: torch.Tensor) -> torch.memory_format:
+    """Channels last, if the strides say so."""
+    is_image = tensor.ndim in (4, 5) and tensor.layout is torch.strided
+    return suggest_memory_format(tensor) if is_image else torch.contiguous_format
 
 
 def edit_count(tensor: torch.Tensor | None) -> int:

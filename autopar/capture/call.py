@@ -8,6 +8,7 @@ import torch
 from autopar.capture.nesting import Leaves, Nesting, flatten, is_attention_cache
 from autopar.capture.python_state import PythonState
 from autopar.errors import AutoparError, CaptureError
+from autopar.torch_private import memory_format_of, pytree
 
 
 @dataclass(frozen=True)
@@ -42,13 +43,23 @@ def describe_call(
         torch.is_grad_enabled(),
         autocast,
         torch.get_default_dtype(),
-        [(tensor.dtype, tensor.device, tensor.ndim, tensor.requires_grad) for tensor in tensors],
+        [
+            (tensor.dtype, tensor.device, tensor.ndim, tensor.requires_grad, memory_format_of(tensor))
+            for tensor in tensors
+        ],
         [parameter.requires_grad for parameter in parameters],
         places,
         arguments,
         state.key,
     )
     return Call(arguments, state, parameters, tensors, argument_count, key)
+
+
+def on_device(values: Any, device: torch.device) -> Any:
+    """With its tensors moved, also those in lists, tuples and dicts. Other objects are passed on as they are."""
+    if all(each.device == device for each in pytree.tree_leaves(values) if isinstance(each, torch.Tensor)):
+        return values
+    return pytree.tree_map_only(torch.Tensor, lambda each: each.to(device), values)
 
 
 def split_example(example_inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:

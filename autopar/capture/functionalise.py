@@ -8,14 +8,15 @@ from typing import Any
 import torch
 
 from autopar.capture.fake_ops import FakeOps
-from autopar.capture.recorder import Record, Recorder, Tape, map_arguments
+from autopar.capture.recorder import Recorder
+from autopar.capture.tape import Record, Tape, map_arguments
 from autopar.ir import ops
 from autopar.ir.facts import Facts
-from autopar.torch_private import OpOverload
+from autopar.torch_private import is_mutating
 
 
 def mutates(records: list[Record]) -> bool:
-    return any(isinstance(each.target, OpOverload) and each.target._schema.is_mutable for each in records)
+    return any(is_mutating(each.target) for each in records)
 
 
 class _Replay(Tape):

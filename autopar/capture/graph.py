@@ -9,7 +9,7 @@ import sympy
 import torch
 from torch import fx
 
-from autopar.capture.recorder import Record, map_arguments
+from autopar.capture.tape import Record, map_arguments
 from autopar.ir import ops
 from autopar.ir.facts import Facts, Layout, Origin, TensorType, facts
 from autopar.ir.program import Builder
@@ -23,7 +23,9 @@ def build_graph(
 ) -> fx.Graph:
     builder = Builder()
     nodes: dict[Record, fx.Node] = {}
-    draws: dict[int, Record] = {}
+    draws: dict[int, int] = {}
+    # By the generator's state, a number that counts only random ops, so that it is the same with and without grad.
+    drawn: dict[int, fx.Node] = {}
 
     @cache
     def size(expression: sympy.Expr) -> Any:
@@ -41,8 +43,6 @@ def build_graph(
         known = replace(record.facts, value=map_arguments(convert, record.facts.value))
         if known.origin is not None:
             nodes[record] = builder.placeholder(names.get(known.origin, "constant"), known)
-        elif record.draw is not None and known.phase == "backward" and record.draw in draws:
-            nodes[record] = nodes[draws[record.draw]]
         elif record.target in _IDENTITIES and known.feeds <= facts(nodes[record.args[0]]).feeds:
             nodes[record] = nodes[record.args[0]]
         else:
@@ -50,14 +50,40 @@ def build_graph(
             node = nodes[record] = builder.call(record.target, args, known, kwargs)
             inputs = [facts(each) for each in node.all_input_nodes]
             feeds = known.feeds.union(*(each.feeds for each in inputs))
-            draw = len(nodes) if ops.is_random(node) else None
+            draw = draws.setdefault(record.draw or 0, len(draws) + 1) if ops.is_random(node) else None
             node.meta["facts"] = replace(known, feeds=feeds, dp=_layout(node, inputs), draw=draw)
-            if record.draw is not None:
-                draws[record.draw] = record
+            if draw and _repeats(node, drawn.setdefault(draw, node)):
+                nodes[record] = drawn[draw]
     for sink in builder.graph.find_nodes(op="call_function", target=ops.gradient):
         source = ops.operand(sink)
         source.meta["facts"] = replace(facts(source), dp="partial") if source.op != "placeholder" else facts(source)
+    _drop_unused_reads(builder.finish())
     return builder.finish()
+
+
+def _repeats(node: fx.Node, first: fx.Node) -> bool:
+    """Whether a checkpointed block's backward runs a random op exactly as its forward did.
+
+    A reentrant checkpoint's forward has no grad, so its attention kernels leave out what their backward reads.
+    """
+
+    def call(each: fx.Node) -> Any:
+        return each.target, fx.map_arg((each.args, each.kwargs), lambda source: facts(source).value)
+
+    return (facts(first).phase, facts(node).phase) == ("forward", "backward") and call(node) == call(first)
+
+
+def _drop_unused_reads(graph: fx.Graph) -> None:
+    """A number that only Python looked at need not be read again, which would make the host wait for the device."""
+    if not any(ops.reveals_sizes(node.target) for node in graph.nodes):
+        return
+    used: set[sympy.Basic] = set()
+    for node in reversed(graph.nodes):
+        defined = {symbol for symbol, _ in ops.defined_sizes(node)}
+        if defined and not node.users and used.isdisjoint(defined):
+            graph.erase_node(node)
+        else:
+            fx.node.map_aggregate((node.args, node.kwargs), lambda each: used.update(getattr(each, "free_symbols", ())))
 
 
 def _layout(node: fx.Node, inputs: list[Facts]) -> Layout:

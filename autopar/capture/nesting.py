@@ -2,6 +2,7 @@
 
 import enum
 import types
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -33,9 +34,13 @@ class Container:
     tree: Any
     """A pytree spec, or None for an object that is rebuilt the way `copy` and `pickle` would."""
     children: tuple["Nesting", ...]
+    keys: tuple[Any, ...] = ()
+    """The children's, where rebuilding would leave some out and so shift the integer indices of a `ModelOutput`."""
 
 
 Nesting: TypeAlias = Leaf | Constant | Container
+DROPPED = Constant(type(None), None)
+"""Stands for an object that a graph cannot return. It keeps its place in a mapping that leaves out `None`."""
 
 
 class Leaves:
@@ -75,12 +80,14 @@ def flatten(value: Any, leaves: Leaves, special: Callable[[Any], Nesting | None]
         build, arguments, state, items, entries = (*recipe, None, None, None)[:5]
         children, tree = [build, arguments, state, list(items or ()), list(entries or ())], None  # type: ignore[assignment]
     try:
-        return Container(tree, tuple(flatten(child, leaves, special) for child in children))
+        nested = tuple(flatten(child, leaves, special) for child in children)
     except RecursionError:
         raise CaptureError(
             f"A {type(value).__name__} among the model's arguments or results refers to itself. "
             "Pass tensors in tuples, lists, dicts or dataclasses."
         ) from None
+    keeps_places = isinstance(value, OrderedDict) and tree is not None and any(each is DROPPED for each in nested)
+    return Container(tree, nested, tuple(value) if keeps_places else ())
 
 
 def has_leaves(nesting: Nesting) -> bool:
@@ -94,7 +101,11 @@ def unflatten(nesting: Nesting, leaves: Sequence[Any]) -> Any:
         return nesting.value
     children = [unflatten(child, leaves) for child in nesting.children]
     if nesting.tree is not None:
-        return pytree.tree_unflatten(children, nesting.tree)
+        value = pytree.tree_unflatten(children, nesting.tree)
+        for key, child in zip(nesting.keys, children, strict=False):
+            value[key] = child
+            value.move_to_end(key)
+        return value
     build, arguments, state, items, entries = children
     value = build(*arguments)
     if state is not None and hasattr(value, "__setstate__"):

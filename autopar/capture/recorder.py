@@ -1,11 +1,11 @@
 """Record the ATen ops that run on fake tensors, each with the module and the line that caused it."""
 
-import operator
 import sys
 import traceback
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from types import FrameType
 from typing import Any
 
@@ -13,47 +13,24 @@ import torch
 from torch import nn
 
 from autopar.capture.fake_ops import FakeOps
+from autopar.capture.known_values import KnownValues
+from autopar.capture.readable import as_fakes, conceal, reveal
+from autopar.capture.tape import Record, Tape, map_arguments
 from autopar.capture.user_code import is_model_code
 from autopar.errors import CaptureError
-from autopar.ir.facts import Facts, Origin, TensorType
+from autopar.ir.facts import Facts, Origin
 from autopar.torch_private import (
     CAUSAL_MASK_CHECK,
     FakeTensor,
-    TorchDispatchMode,
+    is_mutating,
     latest_autograd_node_number,
     running_autograd_node_number,
     unset_fake_temporarily,
+    written_arguments,
 )
 
 aten = torch.ops.aten
 _MODULE_CALL = nn.Module._call_impl.__code__
-
-
-@dataclass(eq=False)
-class Record:
-    """One op, or a placeholder if `target` is None. Arguments are records and plain or symbolic scalars."""
-
-    target: Any
-    facts: Facts
-    args: tuple[Any, ...] = ()
-    kwargs: dict[str, Any] = field(default_factory=dict)
-    draw: int | None = None
-    """Equal for two random ops that start from one generator state, as a checkpointed op and its repetition do."""
-
-
-def map_arguments(function: Callable[[Any], Any], value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        mapped = [map_arguments(function, each) for each in value]
-        return mapped if isinstance(value, list) else tuple(mapped)
-    if isinstance(value, dict):
-        return {key: map_arguments(function, each) for key, each in value.items()}
-    return function(value)
-
-
-def _type_of(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return tuple(map(_type_of, value))
-    return TensorType(tuple(value.shape), value.dtype) if isinstance(value, torch.Tensor) else value
 
 
 def _memory_of(tensor: torch.Tensor) -> tuple[Any, ...]:
@@ -62,67 +39,6 @@ def _memory_of(tensor: torch.Tensor) -> tuple[Any, ...]:
         return (id(tensor),)
     sizes = (*tensor.shape, *tensor.stride(), tensor.storage_offset())
     return (tensor.untyped_storage(), *(each.node.hint if isinstance(each, torch.SymInt) else each for each in sizes))
-
-
-class Tape(TorchDispatchMode):
-    """Appends a record for every op, with the facts in `current`."""
-
-    def __init__(self, fake_ops: FakeOps) -> None:
-        super().__init__()
-        self.fake_ops = fake_ops
-        self.records: list[Record] = []
-        self.current = Facts()
-        self.draw: int | None = None
-        # Keeping the tensors alive keeps their ids apart, and keeps autograd from accumulating in place.
-        self._producers: dict[int, tuple[torch.Tensor, Record]] = {}
-
-    def bind(self, tensor: torch.Tensor, record: Record) -> None:
-        self._producers[id(tensor)] = (tensor, record)
-
-    def append(self, record: Record) -> Record:
-        self.records.append(record)
-        return record
-
-    def placeholder(self, fake: torch.Tensor, known: Facts) -> Record:
-        record = self.append(Record(None, replace(known, value=_type_of(fake))))
-        self.bind(fake, record)
-        return record
-
-    def producer(self, value: Any) -> Any:
-        if not isinstance(value, torch.Tensor):
-            return value
-        if id(value) not in self._producers:
-            raise CaptureError(
-                "The model uses a tensor left over from an earlier trace, which means that it caches tensors where "
-                "autopar cannot see them (functools.lru_cache, for instance). Keep them in a buffer or an attribute."
-            )
-        return self._producers[id(value)][1]
-
-    def sink(self, target: Any, value: Any, index: int) -> None:
-        """Record that `value` leaves the graph."""
-        producer = self.producer(value)
-        known = producer.facts if isinstance(producer, Record) else self.current
-        self.append(Record(target, Facts(None, self.current.phase, known.module, known.source), (producer, index)))
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        out = self.fake_ops.run(func, args, kwargs)
-        if func.namespace not in ("prim", "profiler"):
-            self._record(func, args, kwargs, out)
-        return out
-
-    def _record(self, func: Any, args: Any, kwargs: Any, out: Any) -> None:
-        known = replace(self.current, value=_type_of(out))
-        record = self.append(Record(func, known, *map_arguments(self.producer, (args, kwargs))))
-        if torch.Tag.nondeterministic_seeded in func.tags:
-            record.draw = self.draw
-        if isinstance(out, torch.Tensor):
-            self.bind(out, record)
-        elif isinstance(out, list | tuple):
-            for index, each in enumerate(out):
-                if isinstance(each, torch.Tensor):
-                    item = Record(operator.getitem, replace(known, value=known.value[index]), (record, index))
-                    self.bind(each, self.append(item))
 
 
 def _is_causal_mask_check(func: Any, frame: FrameType) -> bool:
@@ -144,6 +60,35 @@ class Recorder(Tape):
         self._memories: dict[int, tuple[Any, ...]] = {}
         self.reassigned: Counter[int] = Counter()
         """By id, how often the model has assigned to a tensor's `.data`."""
+        self.known = KnownValues()
+        self._reveals = False
+        self._stop: tuple[int, type[BaseException]] | None = None
+
+    @contextmanager
+    def revealing(self) -> Iterator[None]:
+        """Meanwhile, integer and boolean tensors whose values are known do not look fake."""
+        self._reveals = True
+        for record, fake in self.fakes.items():
+            if record in self.known:
+                reveal(fake)
+        try:
+            yield
+        finally:
+            self._reveals = False
+            conceal(tensor for tensor, _ in self._producers.values())
+
+    def stop_after(self, count: int, error: type[BaseException]) -> None:
+        self._stop = (len(self.records) + count, error)
+
+    def check(self, read: Record, expected: bool) -> None:
+        """Have the graph raise unless the boolean tensor behind an `item()` has the expected value."""
+        (flag,), position = read.args, self.records.index(read)
+        if not expected:
+            flag = Record(aten.logical_not.default, replace(read.facts, value=flag.facts.value), (flag,))
+            self.records.insert(position, flag)
+            position += 1
+        message = f"The model's own check at {read.facts.source} fails for this call"
+        self.records.insert(position, Record(aten._assert_async.msg, replace(read.facts, value=None), (flag, message)))
 
     def bind(self, tensor: torch.Tensor, record: Record) -> None:
         super().bind(tensor, record)
@@ -202,15 +147,30 @@ class Recorder(Tape):
             )
         if id(value) not in self._adopted:
             fake = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)
-            self.placeholder(fake, Facts(origin=Origin("tensor", self._first_constant + len(self.constants))))
+            record = self.placeholder(fake, Facts(origin=Origin("tensor", self._first_constant + len(self.constants))))
+            if not value.is_meta:
+                self.known.add_input(record)
             self.constants.append(value)
             self._adopted[id(value)] = fake
         return self._adopted[id(value)]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.namespace == "prim":
-            return self.fake_ops.run(func, args, kwargs or {})
-        self._locate(sys._getframe(1))
+        leaves: list[Any] = []
+        map_arguments(leaves.append, (args, kwargs))
+        with as_fakes(leaves):
+            if func.namespace == "prim":
+                return self.fake_ops.run(func, args, kwargs or {})
+            out = self._dispatch(func, types, args, kwargs, sys._getframe(1))
+        for each in out if isinstance(out, list | tuple) else (out,):
+            if self._reveals and id(each) in self._producers and self.producer(each) in self.known:
+                reveal(each)
+        return out
+
+    def _dispatch(self, func: Any, types: Any, args: Any, kwargs: Any, frame: FrameType) -> Any:
+        # Torch calls `detach` itself, in places where an exception ends the process.
+        if self._stop and len(self.records) > self._stop[0] and func is not aten.detach.default:
+            raise self._stop[1]
+        self._locate(frame)
         if func.namespace == "c10d":
             raise CaptureError(
                 f"The model calls torch.distributed itself ({self.current.source}). Compile the single-process model."
@@ -221,7 +181,7 @@ class Recorder(Tape):
             self._record(aten.clone.default, (self.adopt(args[0]),), {}, out)
             return out
         args, kwargs = map_arguments(lambda each: self.follow(self.adopt(each)), (args, kwargs or {}))
-        if self._is_layer_drop_of_zero(func, args) or _is_causal_mask_check(func, sys._getframe(1)):
+        if self._is_layer_drop_of_zero(func, args) or _is_causal_mask_check(func, frame):
             with self:
                 return torch.tensor(False)
         if func is aten._is_all_true.default:
@@ -235,14 +195,18 @@ class Recorder(Tape):
         return super().__torch_dispatch__(func, types, args, kwargs)
 
     def _record(self, func: Any, args: Any, kwargs: Any, out: Any) -> None:
+        leaves: list[Any] = []
+        map_arguments(leaves.append, (args, kwargs))
+        tensors, first = [each for each in leaves if isinstance(each, torch.Tensor)], len(self.records)
         if self.current.phase == "backward":
-            feeds: list[frozenset[int]] = []
-            map_arguments(lambda each: feeds.append(self._feeds(each)), (args, kwargs))
+            feeds = (self.producer(each).facts.feeds for each in tensors)
             self.current = replace(self.current, feeds=frozenset().union(*feeds))
         super()._record(func, args, kwargs, out)
+        written = written_arguments(func, args, kwargs) if is_mutating(func) else []
+        self.known.add(self.records[first:], map(self._storage, tensors), map(self._storage, written))
 
-    def _feeds(self, value: Any) -> frozenset[int]:
-        return self.producer(value).facts.feeds if isinstance(value, torch.Tensor) else frozenset()
+    def _storage(self, tensor: torch.Tensor) -> Any:
+        return self._memories[id(tensor)][0]
 
     def _is_layer_drop_of_zero(self, func: Any, args: Any) -> bool:
         """`torch.rand([]) < 0.0`, which many models branch on, has one outcome."""

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from autopar.torch_private import ShapeEnv, SymNode, guards_are_suppressed, new_size, raw_expression
+from autopar.torch_private import AskingShapeEnv, SymNode, guards_are_suppressed, new_size, raw_expression
 
 _ARITHMETIC = ("add", "sub", "mul", "mod", "int_floordiv", "floordiv", "sym_min", "sym_max", "sym_and", "sym_or")
 _COMPARISONS = ("eq", "ne", "gt", "lt", "le", "ge", "sym_not")
@@ -76,7 +76,7 @@ for _name in _GUARDS:
 
 class SymbolicSizes:
     def __init__(self) -> None:
-        self.shape_env = ShapeEnv(duck_shape=False)
+        self.shape_env = AskingShapeEnv(duck_shape=False)
         self._family: dict[Any, _Size] = {}
 
     def new(self, name: str, hint: int) -> torch.SymInt:

@@ -1,8 +1,9 @@
 """Trace one call, forward and backward, into a program."""
 
 import traceback
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -10,11 +11,13 @@ import sympy
 import torch
 from torch import nn
 
+from autopar.capture.branches import Branches, Explored, Findings
 from autopar.capture.call import Call
 from autopar.capture.fake_ops import FakeOps
 from autopar.capture.functionalise import functionalise, mutates
 from autopar.capture.graph import build_graph
 from autopar.capture.nesting import (
+    DROPPED,
     Constant,
     Container,
     Leaves,
@@ -26,15 +29,17 @@ from autopar.capture.nesting import (
 )
 from autopar.capture.python_state import PythonState
 from autopar.capture.randomness import Generators
+from autopar.capture.readable import IsCompiling
 from autopar.capture.recorder import Recorder
 from autopar.capture.simplify import simplify
 from autopar.capture.sizes import SymbolicSizes
 from autopar.capture.user_code import is_model_code, is_users
+from autopar.capture.value_guards import ValueGuards
 from autopar.errors import AutoparError, CaptureError
 from autopar.ir import ops
 from autopar.ir.facts import Facts, Origin, facts
 from autopar.ir.program import Parameter, Program, Symbol
-from autopar.torch_private import DATA_DEPENDENT_ERRORS, FakeTensorMode, ShapeEnv, tracing
+from autopar.torch_private import DATA_DEPENDENT_ERRORS, ShapeEnv, fake_mode, memory_format_of, tracing, without_cudnn
 
 _REMEMBERED_SHAPES = 4096
 
@@ -52,6 +57,7 @@ class Trace:
     sizes: tuple[tuple[int | str, ...], ...]
     """Per tensor and dimension, the fixed size or the name of a symbolic one."""
     guard: Any
+    value_guards: ValueGuards
     _keep_alive: Any
     """`call_key` holds ids, which must not pass to other objects."""
     _verdicts: dict[Any, bool] = field(default_factory=dict)
@@ -100,7 +106,12 @@ class Trace:
 
 
 def describe_parameters(model: nn.Module) -> tuple[Parameter, ...]:
-    return tuple(Parameter(name, tuple(p.shape), p.dtype, p.requires_grad) for name, p in model.named_parameters())
+    modules = (each for each in model.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag))
+    tables = {id(parameter) for each in modules for parameter in each.parameters(recurse=False)}
+    return tuple(
+        Parameter(name, tuple(p.shape), p.dtype, p.requires_grad, None, id(p) in tables, memory_format_of(p))
+        for name, p in model.named_parameters()
+    )
 
 
 def trace(
@@ -109,23 +120,25 @@ def trace(
     device: torch.device,
     varying: Collection[tuple[int, int]] = (),
     autocast: torch.dtype | None = None,
+    as_built: Sequence[Parameter] = (),
 ) -> Trace:
-    """Trace `call` without changing the model. `varying` lists more (tensor, dimension) pairs to make symbolic."""
+    """Trace `call` without changing the model.
+
+    `varying` lists more (tensor, dimension) pairs to make symbolic. `as_built` describes a compiled model's parameters
+    as they were before.
+    """
     if autocast:
         # Without the cache, a weight that is used twice has its gradients widened before they are added.
         with torch.autocast(device.type, autocast, cache_enabled=False):
-            return trace(model, call, device, varying)
+            return trace(model, call, device, varying, None, as_built)
+    parameters = describe_parameters(model)
+    if as_built:
+        pairs = zip(as_built, parameters, strict=True)
+        parameters = tuple(replace(built, trainable=now.trainable) for built, now in pairs)
+    search = partial(_search, partial(_Attempt, model, parameters, call, device))
     generators = Generators(call.state.generators)
-    symbolic = {*varying, *_batch_and_sequence_dims(call)}
     try:
-        try:
-            traced = _Attempt(model, call, device, symbolic).run()
-        except (AutoparError, *DATA_DEPENDENT_ERRORS):
-            raise
-        except Exception:
-            # Some ops and some Python code take plain sizes only. The price is a trace per shape.
-            symbolic = set()
-            traced = _Attempt(model, call, device, symbolic).run()
+        traced = search(frozenset({*varying, *_batch_and_sequence_dims(call)}))
     except AutoparError:
         raise
     except Exception as error:
@@ -134,13 +147,45 @@ def trace(
         drew = generators.rewind()
     if drew:
         with generators.locate_draws() as lines:
-            _Attempt(model, call, device, set()).run()
+            search(frozenset())
         if lines:
             raise CaptureError(
                 f"The model draws a Python or numpy random number at {lines[0]}, and a static graph would freeze that "
                 "draw. Draw with torch and select with torch.where, or draw outside and pass the result in."
             )
     return traced
+
+
+@dataclass(frozen=True)
+class _Approach:
+    symbolic: frozenset[tuple[int, int]]
+    reveals: bool = True
+    """Whether libraries may test masks as they do in eager."""
+    fixes_integers: bool = False
+
+
+def _search(start: Callable[[_Approach, Findings], "_Attempt"], symbolic: frozenset[tuple[int, int]]) -> Trace:
+    """Run the model until a trace comes of it. Each failure gives up something that makes a trace fast or general."""
+    approach = _Approach(symbolic)
+    findings: Findings = {}
+    while True:
+        attempt = start(approach, findings)
+        try:
+            return attempt.run()
+        except Explored:
+            continue
+        except AutoparError:
+            raise
+        except Exception as error:
+            if attempt.is_compiling.has_denied:
+                approach = replace(approach, reveals=False)
+            elif attempt.branches.wanted_integer and not approach.fixes_integers:
+                approach = replace(approach, reveals=True, fixes_integers=True)
+            elif approach.symbolic and not isinstance(error, DATA_DEPENDENT_ERRORS):
+                # Some ops and some Python code take plain sizes only. The price is a trace per shape.
+                approach = replace(approach, reveals=True, symbolic=frozenset())
+            else:
+                raise
 
 
 def _batch_and_sequence_dims(call: Call) -> Iterator[tuple[int, int]]:
@@ -155,9 +200,14 @@ def _refusal(error: Exception) -> CaptureError:
     where = f" at {frames[-1].filename}:{frames[-1].lineno} (`{frames[-1].line}`)" if frames else ""
     if isinstance(error, DATA_DEPENDENT_ERRORS):
         return CaptureError(
-            f"The model's control flow depends on a tensor's value{where}, and a static graph would freeze one "
-            "branch. Compute both sides and select with torch.where, or decide outside and pass the result in. "
-            "To only read a number, use tensor.item() in place of float(tensor) or int(tensor)."
+            f"The model's control flow depends on a tensor's value{where}. A graph can follow a test of the inputs "
+            "alone, but would freeze this one. Compute both sides and select with torch.where, or decide outside and "
+            "pass the result in. To only read a number, use tensor.item() in place of float(tensor) or int(tensor)."
+        )
+    if "Cannot access data pointer" in str(error):
+        return CaptureError(
+            f"The model takes a tensor's address{where}, as Triton and ctypes kernels do, and a graph would leave that "
+            "kernel out. Register it with torch.library.custom_op, or use the model's plain torch code."
         )
     return CaptureError(
         f"The model could not be traced{where}: {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}\n"
@@ -166,12 +216,23 @@ def _refusal(error: Exception) -> CaptureError:
 
 
 class _Attempt:
-    def __init__(self, model: nn.Module, call: Call, device: torch.device, symbolic: set[tuple[int, int]]) -> None:
-        self.model, self.call, self.device, self.symbolic = model, call, device, symbolic
+    def __init__(
+        self,
+        model: nn.Module,
+        parameters: tuple[Parameter, ...],
+        call: Call,
+        device: torch.device,
+        approach: _Approach,
+        findings: Findings,
+    ) -> None:
+        self.model, self.call, self.device, self.approach = model, call, device, approach
+        self.parameters = parameters
         self.symbolic_sizes = SymbolicSizes()
         self.shape_env = self.symbolic_sizes.shape_env
-        self.mode = FakeTensorMode(shape_env=self.shape_env, allow_non_fake_inputs=True)
+        self.mode = fake_mode(self.shape_env)
         self.recorder = Recorder(model, len(call.tensors), FakeOps(self.mode))
+        self.branches = Branches(self.recorder, call.tensors, findings, approach.fixes_integers)
+        self.is_compiling = IsCompiling(True)
         self.buffers = set(map(id, model.buffers()))
         self.fakes: dict[int, torch.Tensor] = {}
         self.leaves: dict[Origin, torch.Tensor] = {}
@@ -184,9 +245,14 @@ class _Attempt:
         call, recorder = self.call, self.recorder
         grad = torch.set_grad_enabled
         enabled = torch.is_grad_enabled()
-        with torch.random.fork_rng(devices=[]), torch.inference_mode(False), grad(enabled), tracing(self.mode):
+        with (
+            torch.random.fork_rng(devices=[]),
+            torch.inference_mode(False),
+            grad(enabled),
+            tracing(self.mode, self.is_compiling),
+        ):
             self._make_fakes()
-            with call.state.substituted(lambda tensor: self.fakes[id(tensor)]), recorder:
+            with self._running():
                 outcome, results = self._forward()
                 expected = self._backward(results)
             records, renamed = functionalise(recorder) if mutates(recorder.records) else (recorder.records, {})
@@ -198,12 +264,30 @@ class _Attempt:
                 renames[expression] = sympy.Symbol(name, integer=True, positive=True)
                 symbols.append(Symbol(renames[expression], tensor, dim, call.tensors[tensor].shape[dim]))
         graph = build_graph(records, self.names, lambda each: self.shape_env.replace(each).xreplace(renames))
-        program = Program(simplify(graph), describe_parameters(self.model), tuple(symbols), expected)
+        program = Program(simplify(graph), self.parameters, tuple(symbols), expected)
         code = self.shape_env.produce_guards_expression(
             [each[0] for each in self.symbols.values()], ignore_static=False
         )
         guard = partial(ShapeEnv().evaluate_guards_expression, code or "True")
-        return Trace(program, call.key, recorder.constants, outcome, tuple(self.sizes), guard, call.state.objects)
+        guards = (guard, self.branches.guards())
+        return Trace(program, call.key, recorder.constants, outcome, tuple(self.sizes), *guards, call.state.objects)
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        # With cuDNN, a recurrent layer whose weights were swapped compares their addresses.
+        is_recurrent = any(isinstance(each, nn.RNNBase) for each in self.model.modules())
+        self.shape_env.ask = self.branches.answer
+        try:
+            with (
+                self.call.state.substituted(lambda tensor: self.fakes[id(tensor)]),
+                without_cudnn() if is_recurrent else nullcontext(),
+                self.recorder.revealing() if self.approach.reveals else nullcontext(),
+                self.branches.watching(),
+                self.recorder,
+            ):
+                yield
+        finally:
+            self.shape_env.ask = None
 
     def _make_fakes(self) -> None:
         labels = {id(tensor): name for name, tensor in (*self.model.named_parameters(), *self.model.named_buffers())}
@@ -219,23 +303,28 @@ class _Attempt:
 
     def _size(self, tensor: int, dim: int, size: int) -> int | str:
         """Equal sizes in the same dimension of two tensors are taken to be one size, until a call shows otherwise."""
-        if size < 2 or (tensor, dim) not in self.symbolic:
+        if size < 2 or (tensor, dim) not in self.approach.symbolic:
             return size
         if (dim, size) not in self._symbol_names:
             stem = ("batch", "seq", "size")[min(dim, 2)]
             taken = sum(name.startswith(stem) for name in self.symbols)
             name = self._symbol_names[dim, size] = f"{stem}{taken + 1}" if taken else stem
             self.symbols[name] = (self.symbolic_sizes.new(name, size), tensor, dim)
+            self.recorder.known.sizes.append((self.symbols[name][0].node.expr, tensor, dim))
         return self._symbol_names[dim, size]
 
     def _make_fake(self, real: torch.Tensor, shape: Sequence[Any], origin: Origin, name: str, layout: Any) -> None:
-        is_models = origin.kind == "parameter" or real.is_meta or id(real) in self.buffers
-        fake = torch.empty(shape, dtype=real.dtype, device=self.device if is_models else real.device)
+        is_attribute = origin.kind == "tensor" and origin.index >= self.call.argument_count
+        stays = is_attribute and not real.is_meta and id(real) not in self.buffers
+        order = self.parameters[origin.index].memory_format if origin.kind == "parameter" else memory_format_of(real)
+        fake = torch.empty(shape, dtype=real.dtype, device=real.device if stays else self.device, memory_format=order)
         fake.requires_grad_(real.requires_grad)
         if isinstance(real, nn.Parameter):
             fake = nn.Parameter(fake, real.requires_grad)
         module = name.rpartition(".")[0]
-        self.recorder.placeholder(fake, Facts(module=module, dp=layout, origin=origin))
+        record = self.recorder.placeholder(fake, Facts(module=module, dp=layout, origin=origin))
+        if origin.kind == "tensor" and type(real) is torch.Tensor and not real.is_meta:
+            self.recorder.known.add_input(record)
         self.names[origin] = name.replace(".", "_")
         self.leaves[origin] = fake
         if real.requires_grad and not real.is_leaf:
@@ -278,7 +367,7 @@ class _Attempt:
 
     def _special_result(self, value: Any) -> Nesting | None:
         if is_attention_cache(value):
-            return Constant(type(None), None)
+            return DROPPED
         shared = id(value) in self.call.state.objects and not isinstance(value, list | dict)
         return Constant(type(value), value) if shared and not is_users(type(value)) else None
 

@@ -72,6 +72,7 @@ KEEPS = (keep_gradients, evict_gradients)
 MEAN, SUM = 1, 2
 """The `reduction` argument of ATen's losses."""
 _DATA_DEPENDENT = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+STRICT_VIEWS = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
 _ASSERTIONS = {torch.ops.aten._assert_async, torch.ops.aten._linalg_check_errors}
 
 
@@ -94,9 +95,14 @@ def has_effect(node: fx.Node) -> bool:
 
 def defined_sizes(node: fx.Node) -> list[tuple[sympy.Symbol, tuple[int, ...]]]:
     """The data-dependent symbols that running the node reveals, each with its place: output (if several), dimension."""
-    if _DATA_DEPENDENT.isdisjoint(getattr(node.target, "tags", ())):
-        return []
+    return revealed_sizes(facts(node).value) if reveals_sizes(node.target) else []
 
+
+def reveals_sizes(target: Any) -> bool:
+    return not _DATA_DEPENDENT.isdisjoint(getattr(target, "tags", ()))
+
+
+def revealed_sizes(result: Any) -> list[tuple[sympy.Symbol, tuple[int, ...]]]:
     def walk(value: Any, path: tuple[int, ...]) -> Iterator[tuple[sympy.Symbol, tuple[int, ...]]]:
         if isinstance(value, tuple | TensorType):
             for index, each in enumerate(value if isinstance(value, tuple) else value.shape):
@@ -104,11 +110,16 @@ def defined_sizes(node: fx.Node) -> list[tuple[sympy.Symbol, tuple[int, ...]]]:
         elif isinstance(value, sympy.Basic):
             yield from ((each, path) for each in value.free_symbols if depends_on_data(each))
 
-    return list(walk(facts(node).value, ()))
+    return list(walk(result, ()))
 
 
 def depends_on_data(size: Any) -> bool:
     return isinstance(size, sympy.Basic) and any(each.name.startswith(("u", "zuf")) for each in size.free_symbols)
+
+
+def for_any_strides(target: Any) -> Any:
+    """Real kernels may give other strides than fake ones, and in a functional graph a copy is as good as a view."""
+    return torch.ops.aten.reshape.default if target in STRICT_VIEWS else target
 
 
 def is_view(node: fx.Node) -> bool:

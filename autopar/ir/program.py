@@ -27,6 +27,15 @@ class Parameter:
     trainable: bool
     working_dtype: torch.dtype | None = None
     """That of the low-precision copy which the graph reads in place of the master."""
+    is_read_wide: bool = False
+    """Whether the model reads it in fp32 even under autocast, as it does a table whose rows it looks up."""
+    memory_format: torch.memory_format = torch.contiguous_format
+    """As the model was built. It is stored contiguous, and given this format where it is read."""
+
+    @property
+    def needs_master(self) -> bool:
+        """Whether the graph reads the master although there is a working copy."""
+        return self.is_read_wide and self.working_dtype is not None
 
     def local(self, split: Split | None, rank: int, ranks: int) -> "Parameter":
         """The part that one tensor-parallel rank has."""
@@ -122,6 +131,11 @@ class Program:
     def placeholders(self, kind: str) -> dict[int, fx.Node]:
         origins = ((facts(node).origin, node) for node in self.graph.find_nodes(op="placeholder"))
         return {origin.index: node for origin, node in origins if origin and origin.kind == kind}
+
+    def bucketed_weights(self) -> dict[fx.Node, int]:
+        """The parameters whose values come from their segments, by placeholder."""
+        weights = self.placeholders("parameter").items()
+        return {node: index for index, node in weights if not self.parameters[index].needs_master}
 
     def calls(self, target: Callable[..., Any]) -> list[fx.Node]:
         return self.graph.find_nodes(op="call_function", target=target)

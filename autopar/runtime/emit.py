@@ -19,11 +19,9 @@ from autopar.ir.program import Program
 from autopar.ir.regions import regions
 from autopar.runtime.fusion import fuse, size_carrier
 from autopar.runtime.step import Step
+from autopar.runtime.strides import DEMANDS
 from autopar.torch_private import PythonReferenceAnalysis, sympy_interp
 
-aten = torch.ops.aten
-# Real kernels may return other strides than fake ones did, and in a functional graph a copy is as good as a view.
-_RELAXED = {aten.view.default: aten.reshape.default, aten._unsafe_view.default: aten.reshape.default}
 _RETURNED = (ops.result, ops.input_gradient)
 
 
@@ -89,10 +87,20 @@ class _Emitter:
 
     def _fetch(self, node: fx.Node) -> fx.Node:
         origin = facts(node).origin if facts(node).phase == self._phase else None
-        if origin and origin.kind == "parameter":
-            return self._call(Step.parameter, (self.step, origin.index), node.name)
-        key = (origin.kind, origin.index) if origin else node.name
-        return self.graph.create_node("call_method", "pop", (self.values, key), name=node.name)
+        index = origin.index if origin and origin.kind == "parameter" else None
+        if index is not None and not self.program.parameters[index].needs_master:
+            fetched = self._call(Step.parameter, (self.step, index), node.name)
+        else:
+            key = (origin.kind, origin.index) if origin else node.name
+            fetched = self.graph.create_node("call_method", "pop", (self.values, key), name=node.name)
+        return fetched if index is None else self._as_built(node, fetched, index)
+
+    def _as_built(self, node: fx.Node, weight: fx.Node, index: int) -> fx.Node:
+        """A weight in its memory format, by which a convolution picks its kernel and the format of its result."""
+        order = self.program.parameters[index].memory_format
+        if order is torch.contiguous_format or any(each.target is ops.write_back for each in node.users):
+            return weight
+        return self.graph.call_method("to", (weight,), {"memory_format": order})
 
     def _symbol(self, symbol: sympy.Symbol) -> fx.Node:
         return self._call(Step.size, (self.step, symbol.name), symbol.name)
@@ -108,12 +116,13 @@ class _Emitter:
 
     def skips(self, node: fx.Node) -> bool:
         """Leave out a reshape that changes nothing, or whose one reader reshapes again. Each costs a dispatch."""
-        if node.target not in _RELAXED:
+        if node.target not in ops.STRICT_VIEWS:
             return False
         source, readers = ops.operand(node), list(node.users)
         if source.op == "placeholder":
             return False  # Its view keeps the memory that it has now, even if the model assigns to its `.data`.
-        is_undone = len(readers) == 1 and readers[0].target in _RELAXED and facts(readers[0]).phase == facts(node).phase
+        is_reshaped = len(readers) == 1 and readers[0].target in ops.STRICT_VIEWS
+        is_undone = is_reshaped and facts(readers[0]).phase == facts(node).phase
         is_idle = facts(source).value == facts(node).value and source not in self._misshapen
         is_idle = is_idle and not any(each.target in ops.EFFECTS for each in readers)
         if is_idle or (is_undone and not self.program.fuses):
@@ -144,6 +153,9 @@ class _Emitter:
         for node in (each for each in members if each in leaving and ops.is_alias(each)):
             self.lower(node)
 
+    def _demands(self, node: fx.Node) -> dict[int, Any]:
+        return DEMANDS.get(ops.name_of(node), {})
+
     def lower(self, node: fx.Node) -> None:
         self._phase = facts(node).phase
         args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), self.value)  # type: ignore[misc]
@@ -163,14 +175,20 @@ class _Emitter:
         elif target in ops.STARTS:
             call = collective(self.program, node, self.program.rank)
             kwargs = {"pairwise": pairs_up(call, self.program.mesh, self.backend)}
+        elif demands := self._demands(node):
+            args = tuple(
+                self._call(demands[i], (each,), "dense") if i in demands else each for i, each in enumerate(args)
+            )
         if target.__module__ == ops.__name__:
             target, args = getattr(Step, target.__name__), (self.step, *args)
         elif (draw := facts(node).draw) is not None and ops.argument(node, "generator") is None:
             target, args = Step.draw, (self.step, draw, facts(node).tp != "replicated", self._constant(target), *args)
         elif target is not operator.getitem:
-            target = _RELAXED.get(target, target)
+            target = ops.for_any_strides(target)
         lowered = self._lowered[node] = self._call(target, args, node.name, kwargs)
         lowered.meta["facts"] = facts(node)
+        if node.target in (ops.weight, ops.chunk_weight):
+            self._lowered[node] = self._as_built(node, lowered, ops.literal(node))
         if node.target in ops.RESULTS:
             self.results[ops.literal(node)] = lowered
         for symbol, path in ops.defined_sizes(node):
@@ -195,6 +213,9 @@ class _Region(_Emitter):
     def _symbol(self, symbol: sympy.Symbol) -> fx.Node:
         self.symbols.append(symbol)
         return self.graph.call_method("size", (self._carrier, len(self.symbols)))
+
+    def _demands(self, node: fx.Node) -> dict[int, Any]:
+        return {}  # The compiler lays out its own values.
 
     def build(self, members: list[fx.Node], outputs: list[fx.Node]) -> fx.Graph:
         for node in members:

@@ -13,13 +13,14 @@ from autopar.ir import ops
 from autopar.ir.facts import facts
 from autopar.ir.program import Program
 from autopar.ir.specialise import specialise
-from autopar.runtime.batch_check import BatchCheck
+from autopar.runtime.batch_check import require_same_batch
 from autopar.runtime.draws import draw_seed
 from autopar.runtime.emit import emit, emit_update, saved_values
 from autopar.runtime.gradients import Gradients
 from autopar.runtime.sharded_tensor import ShardedTensor
 from autopar.runtime.step import Step
-from autopar.torch_private import will_accumulate
+from autopar.runtime.tensor_replicas import average_replicated, mean_tangents
+from autopar.torch_private import memory_format_of, will_accumulate
 
 
 @dataclass
@@ -51,6 +52,7 @@ class Session:
                 weights.cast(index)
         assert self.latest
         self.latest.exchange_weights(changed)
+        weights.masters.refresh()
 
     def refresh_working_copies(self) -> None:
         """Catch up with edits of master weights that no optimizer step made."""
@@ -98,8 +100,13 @@ class Executable:
             index for index, node in self._inputs.items() if any(each.target is ops.write_back for each in node.users)
         }
         self._identity = hash((tuple(self._trainable), self.schedule.bucket_bytes, self.schedule.forward))
-        self.fingerprint, self._check_batch = fingerprint, BatchCheck(self.world, "tp")
-        self._batch = [index for index, node in self._inputs.items() if facts(node).dp == "split"]
+        self.fingerprint = fingerprint
+        self._masters = [
+            index
+            for index, node in program.placeholders("parameter").items()
+            if node.users and program.parameters[index].needs_master
+        ]
+        self._batch = [index for index, node in program.placeholders("tensor").items() if facts(node).dp == "split"]
         self._draws = self.world.size > 1 and any(facts(node).draw is not None for node in program.nodes)
         self._anchor = torch.empty(0, requires_grad=True)
         """An input whose gradient is wanted exactly when all gradients are: in a plain `backward()`."""
@@ -113,6 +120,9 @@ class Executable:
                 return self.run_forward(tensors)[1]
         self.session.latest = self
         parameters = self.session.gradients.weights.parameters
+        tensors = list(tensors)
+        for index in set(self._inputs_with_gradient).intersection(self._batch):
+            tensors[index] = tensors[index].to(self.world.device)  # Autograd takes the gradient back.
         edges = [parameters[index] for index in self._trainable] + [
             tensors[index] for index in self._inputs_with_gradient
         ]
@@ -134,12 +144,25 @@ class Executable:
         if seed is None:
             seed = draw_seed() if self._draws else 0
         if self.world.mesh.tp > 1:
-            seed = self._check_batch([tensors[index] for index in self._batch], self.fingerprint, seed)
+            seed = require_same_batch(
+                self.world, "tp", [tensors[index] for index in self._batch], self.fingerprint, seed
+            )
         step = Step(self.session.gradients, self.schedule, sizes | (known_sizes or {}), seed, inbox=inbox or {})
-        values = {("tensor", i): tensors[i] if i in self.written else tensors[i].contiguous() for i in self._inputs}
+        values = {("tensor", index): self._as_traced(index, tensors[index]) for index in self._inputs}
+        values |= {("parameter", index): each for index, each in step.weights.masters.read(self._masters).items()}
+        edited = {index: values["tensor", index] for index in self.written}
         with torch.autocast(self.world.device.type, enabled=False):
             results, saved = self._forward.forward(step, values)
+        for index, moved in edited.items():
+            if moved is not tensors[index]:
+                tensors[index].copy_(moved)
         return step, [results[index] for index in range(len(results))], saved
+
+    def _as_traced(self, index: int, tensor: torch.Tensor) -> torch.Tensor:
+        """An argument moves to the model's device. What the model edits is written back to where it came from."""
+        if index in self._batch:
+            tensor = tensor.to(self.world.device, non_blocking=tensor.is_cpu)
+        return tensor if index in self.written else tensor.contiguous(memory_format=memory_format_of(tensor))
 
     def _wanted(self) -> frozenset[int] | None:
         """The parameters whose gradient the running backward asks for; None for all."""
@@ -204,13 +227,16 @@ class Executable:
         if backward.communicates:
             step.present = self.world.union("in backward", step.present, self._identity)
         if self.world.mesh.tp > 1:
-            self.world.roll_call("in backward", "tp", (self.fingerprint, sorted(results)))
+            self.world.roll_call("in backward", "tp", (self.fingerprint, sorted(results), sorted(step.present)))
+            tangents = mean_tangents(self.world, tangents)
         for name in saved.keys() - backward.reads:
             del saved[name]
         saved.update({("tangent", index): each.contiguous() for index, each in tangents.items()})
         with torch.autocast(self.world.device.type, enabled=False):
             gradients = backward.graph.forward(step, saved)[0]
         step.weights.flush()
+        if self.world.mesh.tp > 1:
+            average_replicated(self.session.gradients, step.present)
         return gradients
 
     def exchange_weights(self, changed: frozenset[int]) -> None:

@@ -181,6 +181,8 @@ class Gradients:
                     share = self.start_reduce(bucket, opened, pairwise).wait(world)
                 if world.mesh.size(bucket.replica_axis) > 1:
                     transport.all_reduce(world, bucket.replica_axis, share).wait(world)
+                if world.mesh.tp > 1 and bucket.parameters[0] not in self.weights.splits and share.numel():
+                    world.all_reduce(share.div_(world.mesh.tp), "tp")
                 self.keep(bucket, share, present)
         self.weights.flush()
         if present != own and not before_step:
@@ -189,9 +191,10 @@ class Gradients:
     def add_from_outside(self, index: int, gradient: torch.Tensor) -> None:
         """Average a gradient that autograd found outside the compiled graphs, such as that of an L2 penalty."""
         world, ownership = self.world, self.weights.ownership[index]
-        world.roll_call(f"adding to the gradient of {ownership.name} from outside the model", "dp")
-        mean = (gradient.detach().to_dense() / world.mesh.size("dp")).to(world.device).contiguous()
+        world.roll_call(f"adding to the gradient of {ownership.name} from outside the model", "stage")
+        mean = (gradient.detach().to_dense() / world.mesh.size("stage")).to(world.device).contiguous()
         world.all_reduce(mean, "dp")
+        world.all_reduce(mean, "tp")
         local, earlier = ownership.take(mean).to(gradient.device), self.weights.parameters[index].grad
         self.assign(index, local.clone() if earlier is None else local + local_part(earlier, ownership), False)
 

@@ -10,6 +10,7 @@ from torch import nn
 from autopar.ir.program import Parameter, Program
 from autopar.ir.sharding import Bucket, Segment, Slot
 from autopar.runtime.late_weights import Arrivals
+from autopar.runtime.masters import Masters
 from autopar.runtime.offload_store import Store, release
 from autopar.runtime.placement import Placement
 from autopar.runtime.sharded_tensor import Shard, ShardedParameter, ShardedTensor
@@ -62,6 +63,7 @@ class Weights:
                 for module, name in homes[id(original)]:
                     module._parameters[name] = placed
             self.release(segment)
+        self.masters = Masters(world, partition, self.parameters)
         self._indices = {id(parameter): index for index, parameter in enumerate(self.parameters)}
 
     def _zeros(self, segment: Segment, numel: int, dtype: torch.dtype) -> torch.Tensor:

@@ -42,7 +42,7 @@ class Timing:
         self.position = {node: position for position, node in enumerate(self.nodes)}
         backward = len(program.phase("forward"))
         self.span: dict[Phase, range] = {"forward": range(backward), "backward": range(backward, len(self.nodes))}
-        self.views_of: dict[fx.Node, int] = {node: index for index, node in program.placeholders("parameter").items()}
+        self.views_of: dict[fx.Node, int] = program.bucketed_weights()
         """The parameter that each placeholder, or view of one, shows."""
         self.needed: dict[Phase, dict[int, int]] = {"forward": {}, "backward": {}}
         self.released: dict[Phase, dict[int, int]] = {"forward": {}, "backward": {}}

@@ -52,7 +52,7 @@ def find_uses(program: Program, strategy: Strategy) -> Uses:
     assert program.partition and program.schedule
     partition, uses = program.partition, Uses([node for node in program.nodes if facts(node).phase != "update"])
     position = {node: index for index, node in enumerate(uses.nodes)}
-    parameters = {node: index for index, node in program.placeholders("parameter").items()}
+    parameters = program.bucketed_weights()
     for node in program.calls(ops.stored_weights):
         if node in position:
             parameters[node] = program.schedule.weights[ops.literal(node)].slots[0].parameter

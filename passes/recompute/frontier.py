@@ -104,7 +104,8 @@ def _nbytes(node: fx.Node, costs: CostModel) -> int:
 def _is_repeatable(node: fx.Node) -> bool:
     if ops.is_random(node):
         return ops.argument(node, "generator") is None
-    return not ops.has_effect(node)
+    # A library's own op may draw random numbers without saying so.
+    return not ops.has_effect(node) and getattr(node.target, "namespace", "aten") in ("aten", "prims")
 
 
 def _seconds(program: Program, node: fx.Node, costs: CostModel) -> float:
