@@ -24,12 +24,14 @@ from autopar.torch_private import (
     FakeTensor,
     is_mutating,
     latest_autograd_node_number,
+    outside_tracing,
     running_autograd_node_number,
     unset_fake_temporarily,
     written_arguments,
 )
 
 aten = torch.ops.aten
+_LARGEST_LITERAL = 1024
 _MODULE_CALL = nn.Module._call_impl.__code__
 
 
@@ -153,6 +155,20 @@ class Recorder(Tape):
             self.constants.append(value)
             self._adopted[id(value)] = fake
         return self._adopted[id(value)]
+
+    def sort_constants(self) -> None:
+        """Number them by what they hold, so that ranks that met them in different orders agree."""
+
+        def content(tensor: torch.Tensor) -> str:
+            is_literal = tensor.is_cpu and tensor.numel() <= _LARGEST_LITERAL
+            return repr((tensor.dtype, tensor.shape, tensor.tolist() if is_literal else None))
+
+        with outside_tracing():
+            self.constants.sort(key=content)
+        placeholders = {id(fake): record for record, fake in self.fakes.items()}
+        for index, tensor in enumerate(self.constants, self._first_constant):
+            record = placeholders[id(self._adopted[id(tensor)])]
+            record.facts = replace(record.facts, origin=Origin("tensor", index))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         leaves: list[Any] = []

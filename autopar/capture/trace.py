@@ -255,6 +255,7 @@ class _Attempt:
             with self._running():
                 outcome, results = self._forward()
                 expected = self._backward(results)
+            recorder.sort_constants()
             records, renamed = functionalise(recorder) if mutates(recorder.records) else (recorder.records, {})
         torch.clear_autocast_cache()
         renames = {old: new.node.expr for old, new in renamed.items() if hasattr(new, "node")}

@@ -152,27 +152,36 @@ class Tables(nn.Module):
     def __init__(self):
         super().__init__()
         self.layer, self.rates = nn.Linear(FEATURES, FEATURES), nn.Parameter(torch.randn(4, FEATURES))
+        self.table = nn.Embedding(5, FEATURES)
         self.register_buffer("frequencies", 1e4 ** -torch.linspace(0, 1, FEATURES))
 
     def forward(self, x):
-        return self.layer(x), (1001 * self.frequencies).cos(), self.rates.t().exp()
+        return self.layer(x), (1001 * self.frequencies).cos(), self.rates.t().exp(), self.table(torch.arange(3))
 
 
-def tables(zero):
+def tables(strategy):
     original, x = Tables(), torch.randn(2, FEATURES)
-    strategy = {"zero": zero, "precision": "bf16"}
-    model = autopar.compile(deepcopy(original), strategy, example_inputs=x)
-    with torch.autocast("cpu", torch.bfloat16):
-        expected = original(x)
-    assert_close(model(x), expected, "the outputs", tolerance=0)
-    untraced = autopar.compile(deepcopy(original), strategy)
-    assert_close(untraced(x)[:2], expected[:2], "the outputs", tolerance=0)
-    assert "rates; example_inputs" in untraced.explain()
+    for example in (x, None):
+        eager = deepcopy(original)
+        model = autopar.compile(deepcopy(original), strategy | {"precision": "bf16"}, example_inputs=example)
+        optimizers = [sgd(each.parameters()) for each in (model, eager)]
+        for _ in range(2):
+            with torch.autocast("cpu", torch.bfloat16):
+                outputs = [model(x), eager(x)]
+            assert_close(*outputs, "the outputs", tolerance=0)
+            for output, optimizer in zip(outputs, optimizers, strict=True):
+                (output[2].sum() + output[3].square().sum()).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        assert ("rates; with example_inputs" in model.explain()) == (example is None)
 
 
-@stages(3, among=(0, 3))
-def test_rotary_tables_and_matrices_read_in_fp32_are_not_rounded(ranks, zero):
-    ranks.run(2, tables, zero)
+TABLES = [{"zero": 3}, {"zero": 1, "partition": "even"}, {"zero": 0}, {"zero": 2}, {"zero": 2, "offload": "cpu"}]
+
+
+@pytest.mark.parametrize("strategy", sweep(TABLES, TABLES[:2]), ids=str)
+def test_rotary_tables_and_matrices_read_in_fp32_are_not_rounded(ranks, strategy):
+    ranks.run(2, tables, strategy)
 
 
 class Shrinking(nn.Linear):

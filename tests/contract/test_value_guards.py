@@ -84,11 +84,13 @@ def mixed_batches(run, kinds):
     ids=str,
 )
 def test_ranks_with_full_padded_and_packed_batches_match_the_reference(ranks, strategy, kinds):
-    counts = ranks.run(2, check_training, Workload(llama, example, tolerance=1e-5), strategy, mixed_batches, kinds=kinds)
+    counts = ranks.run(
+        2, check_training, Workload(llama, full_text, tolerance=1e-5), strategy, mixed_batches, kinds=kinds
+    )
     assert max(counts) <= len(kinds)
 
 
-def example(*args, **kwargs):
+def full_text(size, length):
     return text("full")
 
 
