@@ -4,7 +4,6 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from autopar.common_graph import CommonGraphs
 from autopar.cost_models.prediction import Profile
 from autopar.ir.program import Program
 from autopar.passes.chunked_loss import worth_chunking
@@ -26,7 +25,6 @@ class Fitted:
     outcomes: list[Outcome]
     profile: Profile
     """Of the first tensor-parallel rank, which has the largest parts, so that its whole group judges alike."""
-    fingerprint: int
     form: Hashable
 
     @property
@@ -38,7 +36,6 @@ class Agreement:
     def __init__(self, resolution: Resolution, world: World, passes: Sequence[Pass]) -> None:
         self.resolution, self.world, self._passes = resolution, world, passes
         self.budget_bytes = budget_bytes(resolution.strategy, resolution.cluster)
-        self._common_graphs = CommonGraphs(world)
         self._schedules: dict[Hashable, tuple[Settled, tuple[Decision, ...]]] = {}
 
     def fit(
@@ -108,13 +105,9 @@ class Agreement:
     def _run(self, program: Program, kind: Hashable, accumulating: bool) -> Fitted:
         resolution, world = self.resolution, self.world
         settled, decisions = self._schedules.get(kind, (resolution.settled, None))
-        form, fingerprint = self.form(program), 0
-        if resolution.mesh.tp * resolution.mesh.pp > 1:
-            graph, fingerprint = self._common_graphs(program.graph)
-            program = replace(program, graph=graph)
         leading, outcomes = resolution.run_for_group(program, world.rank, settled, self._passes, accumulating)
         if decisions is not None:
             outcomes = [
                 replace(each, decisions=decisions) if each.name == _SCHEDULING_PASS else each for each in outcomes
             ]
-        return Fitted(outcomes, resolution.costs(leading, accumulating).profile(leading), fingerprint, form)
+        return Fitted(outcomes, resolution.costs(leading, accumulating).profile(leading), self.form(program))

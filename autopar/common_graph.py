@@ -6,42 +6,32 @@ in the job's store, and any whose own order differs takes that one. No rank wait
 """
 
 import zlib
-from weakref import WeakKeyDictionary
+from dataclasses import replace
 
 import torch
 from torch import fx
 
 from autopar.ir.identity import digests, pack_graph, unpack_graph
+from autopar.ir.program import Program
 from autopar.runtime.world import World
 from autopar.torch_private import default_store
 
 
-class CommonGraphs:
-    def __init__(self, world: World) -> None:
-        self._world = world
-        self._known: WeakKeyDictionary[fx.Graph, tuple[fx.Graph | None, int]] = WeakKeyDictionary()
-
-    def __call__(self, graph: fx.Graph) -> tuple[fx.Graph, int]:
-        """The graph to compile, and a fingerprint that is equal on the ranks that traced the same computation."""
-        if graph not in self._known:
-            meaning, exact = digests(graph)
-            self._known[graph] = (self._first(graph, meaning, exact), zlib.crc32(meaning.encode()))
-        first, fingerprint = self._known[graph]
-        return first or graph, fingerprint
-
-    def _first(self, graph: fx.Graph, meaning: str, exact: str) -> fx.Graph | None:
-        """None if it is this one."""
-        if self._world.is_rehearsal or _has_generator(graph):
-            return None
-        store, key = default_store(), f"autopar/{self._world.salt}/graph/{meaning}"
-        mine = f"{exact} {self._world.members[self._world.rank]}"
-        with self._world.guard("comparing traces"):
-            first = store.compare_set(key, "", mine).decode()
-            if first == mine:
-                store.set(f"{key}/nodes", zlib.compress(pack_graph(graph), 1))
-            if first.startswith(exact):
-                return None
-            return unpack_graph(zlib.decompress(store.get(f"{key}/nodes")), self._world.device)
+def with_common_graph(program: Program, world: World) -> Program:
+    """The program with the first rank's graph, and with its fingerprint."""
+    meaning, exact = digests(program)
+    program = replace(program, fingerprint=zlib.crc32(meaning.encode()))
+    if world.is_rehearsal or world.size == 1 or _has_generator(program.graph):
+        return program
+    store, key = default_store(), f"autopar/graph/{meaning}"
+    mine = f"{exact} {world.members[world.rank]}"
+    with world.guard("comparing traces"):
+        first = store.compare_set(key, "", mine).decode()
+        if first == mine:
+            store.set(f"{key}/nodes", zlib.compress(pack_graph(program.graph), 1))
+        if first.startswith(exact):
+            return program
+        return replace(program, graph=unpack_graph(zlib.decompress(store.get(f"{key}/nodes")), world.device))
 
 
 def _has_generator(graph: fx.Graph) -> bool:

@@ -17,10 +17,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from autopar.agreement import Agreement, Fitted
 from autopar.capture.call import describe_call, split_example
 from autopar.capture.python_state import PythonState
-from autopar.capture.trace import Trace, describe_parameters, trace
+from autopar.capture.trace import Trace, describe_parameters
 from autopar.cost_models.hardware import Cluster, this_host
 from autopar.cost_models.model_state import model_state
-from autopar.engine import Engine, refuse_parameter_hooks, refuse_weight_updates
+from autopar.engine import Engine, refuse_parameter_hooks, trace_on
 from autopar.errors import AutoparError, OutOfStepError, StrategyError
 from autopar.ir.mesh import Axis
 from autopar.ir.program import Program
@@ -43,8 +43,7 @@ from autopar.runtime.offload_store import Store
 from autopar.runtime.optimizer_hooks import is_compiled, watch_optimizers
 from autopar.runtime.weights import Weights
 from autopar.runtime.world import World, join, local_ranks
-from autopar.strategy import Planned, Strategy, as_strategy, check_overrides, compute_dtype
-from autopar.torch_private import pytree
+from autopar.strategy import Planned, Strategy, as_strategy, check_overrides
 
 _SERIALS = itertools.count(1)
 _AXES: tuple[Axis, ...] = ("pp", "dp", "tp")
@@ -278,11 +277,8 @@ def _trace_example(model: nn.Module, example_inputs: Any, strategy: Strategy, wo
         return None
     if strategy.micro_batches > 1:
         example_inputs = split_batch(example_inputs, strategy.micro_batches)[0][0]
-    arguments = pytree.tree_map_only(torch.Tensor, lambda each: each.to(world.device), split_example(example_inputs))
-    call = describe_call(PythonState(model), list(model.parameters()), *arguments)
-    traced = trace(model, call, world.device, autocast=compute_dtype(strategy))
-    refuse_weight_updates(traced.program, world.size)
-    return traced
+    call = describe_call(PythonState(model), list(model.parameters()), *split_example(example_inputs))
+    return trace_on(world, strategy, model, call)
 
 
 def _take_over(model: nn.Module, placed: Program, world: World, stores: dict[str, Store], source: Source) -> Session:

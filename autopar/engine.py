@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
@@ -15,16 +16,18 @@ from autopar.capture.call import Call, describe_call
 from autopar.capture.python_state import PythonState
 from autopar.capture.trace import Trace, trace
 from autopar.capture.value_guards import run_together
+from autopar.common_graph import with_common_graph
 from autopar.errors import AutoparError, CaptureError
 from autopar.explanation import explanation, headline
 from autopar.ir import ops
 from autopar.ir.facts import facts
-from autopar.ir.program import Program
+from autopar.ir.program import Parameter, Program
 from autopar.passes.dumps import write_dumps
 from autopar.passes.order import Outcome
 from autopar.planner.skeleton import skeleton
 from autopar.report import write_program_report
 from autopar.runtime.executable import Executable, Session
+from autopar.runtime.world import World
 from autopar.strategy import Strategy, compute_dtype
 from autopar.torch_private import gradient_hooks
 
@@ -112,10 +115,7 @@ class Engine:
             for dim, size in enumerate(sizes)
             if size != call.tensors[tensor].shape[dim]
         }
-        low = compute_dtype(self.resolution.strategy)
-        traced = trace(self.model, call, self.world.device, varying, low, self.weights.described)
-        refuse_weight_updates(traced.program, self.world.size)
-        return traced
+        return trace_on(self.world, self.resolution.strategy, self.model, call, varying, self.weights.described)
 
     def _within_budget(self, compiled: _Compiled, call: Call, accumulating: bool) -> list[Executable]:
         key, program = (call.shapes, accumulating), compiled.trace.program
@@ -139,7 +139,7 @@ class Engine:
         return compiled.chosen[key]
 
     def _variant(self, stages: list[Fitted]) -> list[tuple[Fitted, Executable]]:
-        return [(each, Executable(each.program, self.session, each.fingerprint)) for each in stages]
+        return [(each, Executable(each.program, self.session)) for each in stages]
 
     def add(self, traced: Trace, stages: list[Fitted]) -> _Compiled:
         compiled, fitted = _Compiled(traced, [self._variant(stages)]), stages[0]
@@ -175,6 +175,21 @@ class Engine:
         return explanation(type(self.model).__name__, self._explained, self.resolution)
 
 
+def trace_on(
+    world: World,
+    strategy: Strategy,
+    model: nn.Module,
+    call: Call,
+    varying: Collection[tuple[int, int]] = (),
+    as_built: Sequence[Parameter] = (),
+) -> Trace:
+    traced = trace(model, call, world.device, varying, compute_dtype(strategy), as_built)
+    _refuse_weight_updates(traced.program, world.size)
+    if strategy.tp * strategy.pp == 1:
+        return traced
+    return replace(traced, program=with_common_graph(traced.program, world))
+
+
 def call_kind(call: Call) -> tuple[bool, tuple[bool, ...]]:
     """What the collectives between data-parallel ranks depend on."""
     return torch.is_grad_enabled(), tuple(parameter.requires_grad for parameter in call.parameters)
@@ -201,7 +216,7 @@ def refuse_parameter_hooks(model: nn.Module) -> None:
             )
 
 
-def refuse_weight_updates(program: Program, world_size: int) -> None:
+def _refuse_weight_updates(program: Program, world_size: int) -> None:
     for node in program.calls(ops.write_back) if world_size > 1 else ():
         origin = facts(ops.operand(node)).origin
         if origin and origin.kind == "parameter":

@@ -11,27 +11,32 @@ from torch import fx
 
 from autopar.ir import ops
 from autopar.ir.facts import facts
-from autopar.ir.program import Builder
+from autopar.ir.program import Builder, Program
 from autopar.torch_private import OpOverload
 
 
-def digests(graph: fx.Graph) -> tuple[str, str]:
+def digests(program: Program) -> tuple[str, str]:
     """One that is equal for graphs that differ only in the order of their nodes and of their sums, and an exact one."""
+    graph = program.graph
     meaning: dict[fx.Node, str] = {}
     terms: dict[fx.Node, list[str]] = {}
     position = {node: index for index, node in enumerate(graph.nodes)}
+
+    def terms_of(value: Any) -> list[str]:
+        if not isinstance(value, fx.Node):
+            return [repr(value)]
+        return terms[value] if value in terms and len(value.users) == 1 else [meaning[value]]
+
     exact = []
     for node in graph.nodes:
         exact.append(_describe(node, position))
-        if ops.is_plain_sum(node) and all(isinstance(each, fx.Node) for each in node.args):
-            parts = (ops.operand(node, 0), ops.operand(node, 1))
-            inner = [terms[each] if each in terms and len(each.users) == 1 else [meaning[each]] for each in parts]
-            terms[node] = inner[0] + inner[1]
+        if ops.is_plain_sum(node):
+            terms[node] = terms_of(node.args[0]) + terms_of(node.args[1])
             meaning[node] = _digest(sorted(terms[node]))
         else:
             meaning[node] = _digest(_describe(node, meaning))
     ends = (meaning[node] for node in graph.nodes if not node.users and node.op != "placeholder")
-    return _digest(sorted(ends)), _digest(exact)
+    return _digest((sorted(ends), program.parameters)), _digest(exact)
 
 
 def _describe(node: fx.Node, names: dict[fx.Node, Any]) -> str:

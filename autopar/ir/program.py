@@ -90,6 +90,8 @@ class Program:
     """The names of the nodes, once they have been reordered for overlap."""
     fuses: bool = False
     """Whether a kernel compiler gets the regions between products and collectives."""
+    fingerprint: int = 0
+    """Where ranks split the graph, equal on those that traced the same computation."""
     is_traced: bool = True
     """False for the stand-in that is used before the model is first called."""
 

@@ -84,8 +84,7 @@ class _Backward:
 
 
 class Executable:
-    def __init__(self, program: Program, session: Session, fingerprint: int = 0) -> None:
-        """`fingerprint` is equal on the ranks of one replica that traced the same thing."""
+    def __init__(self, program: Program, session: Session) -> None:
         assert program.schedule
         self.program, self.schedule, self.session = program, program.schedule, session
         self.world = session.gradients.world
@@ -100,7 +99,7 @@ class Executable:
             index for index, node in self._inputs.items() if any(each.target is ops.write_back for each in node.users)
         }
         self._identity = hash((tuple(self._trainable), self.schedule.bucket_bytes, self.schedule.forward))
-        self.fingerprint = fingerprint
+        self.fingerprint = program.fingerprint
         self._masters = [
             index
             for index, node in program.placeholders("parameter").items()
