@@ -1,0 +1,134 @@
+"""Take a model through capture, the passes, the agreement between ranks and emission, on this rank's fake GPU."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+from torch import fx, nn
+
+from autopar import Cluster, Strategy
+from autopar.agreement import Agreement, Fitted
+from autopar.capture.call import describe_call
+from autopar.capture.python_state import PythonState
+from autopar.capture.trace import trace
+from autopar.ir.facts import TensorType
+from autopar.ir.program import Program
+from autopar.planner.degrees import with_degrees
+from autopar.planner.resolve import resolve
+from autopar.runtime.batch_check import BatchCheck
+from autopar.runtime.emit import emit
+from autopar.runtime.step import Step
+from autopar.runtime.world import World
+from autopar.strategy import compute_dtype
+from autopar.torch_private import FakeTensorMode, TorchDispatchMode
+from tests.gpu.fake_cuda import own_device
+
+
+def captured(model: nn.Module, batch: dict[str, Any], autocast: torch.dtype | None = torch.bfloat16) -> Program:
+    batch = {name: each.to("meta") if isinstance(each, torch.Tensor) else each for name, each in batch.items()}
+    call = describe_call(PythonState(model), list(model.parameters()), (), batch)
+    return trace(model, call, own_device(), autocast=autocast).program
+
+
+def compiled(model: nn.Module, batch: dict[str, Any], **fields: Any) -> list[Fitted]:
+    """This rank's stages, once the ranks that share a batch have found that they traced the same thing."""
+    world = World(own_device(), 60)
+    fields = {"zero": 0, "precision": "bf16", "sequence_parallel": False, "recompute": "none"} | fields
+    strategy = with_degrees(Strategy(**fields), world.size)
+    program = captured(model, batch, compute_dtype(strategy))
+    cluster = Cluster.load(f"{world.size}xa100")
+    resolution = world.together("compiling", lambda: None if world.rank else resolve(strategy, program, cluster))[0]
+    world.arrange(resolution.mesh)
+    trainable = tuple(each.requires_grad for each in model.parameters())
+    stages = Agreement(resolution, world, ()).fit(lambda: program, True, trainable, False)
+    for axis in ("tp", "pp"):
+        BatchCheck(world, axis)([], stages[0].fingerprint)
+    return stages
+
+
+@dataclass(frozen=True)
+class Attention:
+    """One call of a fused kernel."""
+
+    kernel: str
+    is_backward: bool
+    is_causal: bool
+    has_bias: bool
+    query_heads: int
+    key_heads: int
+
+
+def run_emitted(program: Program) -> list[Attention]:
+    """Run forward and backward as emitted for NCCL. Fails on a value of another type or device than was traced."""
+    with FakeTensorMode(), _Kernels() as kernels, torch.no_grad():
+        saved: dict[Any, Any] = {}
+        for phase, kind in (("forward", "tensor"), ("backward", "tangent")):
+            run = _Run(emit(program, phase, "nccl"), program)
+            given = {(kind, i): run.empty(each.meta["facts"].value) for i, each in program.placeholders(kind).items()}
+            _, saved = run.run(None, saved | given)
+    return kernels.calls
+
+
+class _Run(fx.Interpreter):
+    """The runtime's own ops give fresh dense tensors, as gathers, sums and messages do."""
+
+    def __init__(self, module: fx.GraphModule, program: Program) -> None:
+        super().__init__(module)
+        self._program = program
+        self._sizes = {each.symbol.name: each.hint for each in program.symbols}
+
+    def _shape(self, value: TensorType) -> tuple[int, ...]:
+        return tuple(int(sympy.sympify(each).subs(self._program.hints)) for each in value.shape)
+
+    def empty(self, value: Any) -> Any:
+        if isinstance(value, TensorType):
+            return torch.empty(self._shape(value), dtype=value.dtype, device=own_device())
+        return None
+
+    def run_node(self, node: fx.Node) -> Any:
+        args, kwargs = self.fetch_args_kwargs_from_env(node)
+        value = node.meta["facts"].value if "facts" in node.meta else None
+        if node.target is Step.size:
+            return self._sizes[args[1]]
+        if node.target is Step.parameter:
+            return self.empty(self._program.placeholders("parameter")[args[1]].meta["facts"].value)
+        if node.target is Step.draw:
+            return args[3](*args[4:], **kwargs)
+        if node.target in vars(Step).values():
+            return self.empty(value)
+        result = super().run_node(node)
+        if isinstance(value, TensorType):
+            assert result.dtype == value.dtype, f"{node} is {result.dtype}, not {value}"
+            assert result.numel() == torch.Size(self._shape(value)).numel(), f"{node} is {result.shape}, not {value}"
+            assert result.device == own_device() or not result.ndim, f"{node} is on {result.device}"
+        return result
+
+
+class _Kernels(TorchDispatchMode):
+    """Holds the fused attention ops to what their CUDA kernels check."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[Attention] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        name = func.overloadpacket.__name__
+        if name.startswith("_scaled_dot_product_"):
+            given = dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | (kwargs or {})
+            kernel, bias = name.split("_")[4], given.get("attn_bias")
+            assert all(given[each].stride(-1) == 1 for each in ("query", "key", "value"))
+            if kernel == "efficient" and bias is not None:
+                check_aligned(bias)
+            heads = (given["query"].shape[1], given["key"].shape[1])
+            is_causal = given.get("is_causal", False)
+            self.calls.append(Attention(kernel, name.endswith("backward"), is_causal, bias is not None, *heads))
+        return func(*args, **(kwargs or {}))
+
+
+def check_aligned(bias: torch.Tensor) -> None:
+    """The efficient kernel reads its bias 16 bytes at a time."""
+    starts = (bias.storage_offset(), *bias.stride()[:-1])
+    is_aligned = bias.stride(-1) == 1 and all(each * bias.element_size() % 16 == 0 for each in starts)
+    assert is_aligned, f"attn_bias is not correctly aligned: {list(bias.shape)} has strides {bias.stride()}"
