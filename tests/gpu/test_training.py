@@ -1,5 +1,7 @@
 """Training over the collectives that are emitted for NCCL, under NCCL's rules, against the reference."""
 
+from contextlib import nullcontext
+
 import pytest
 
 from tests.checkpoint import test_resume
@@ -10,13 +12,14 @@ from tests.support.reference import check_training, sgd
 
 
 def accumulate(run):
-    """Two backwards a step, the first under `no_sync`."""
+    """Two backwards a step, the first under `no_sync`, and once both."""
     optimizer = sgd(run.model.parameters())
     for step in range(3):
         for rank in run.turns():
             with run.no_sync():
                 run.backward(run.loss(step, rank))
-            run.backward(run.loss(step + 10, rank))
+            with run.no_sync() if step == 2 else nullcontext():
+                run.backward(run.loss(step + 10, rank))
         run.update(optimizer)
 
 
