@@ -1,4 +1,4 @@
-"""Local computations on split tensors that ATen has no op for. Emitted graphs call them as they are.
+"""Local computations that ATen has no op for, most of them on split tensors. Emitted graphs call them as they are.
 
 Those that replace an ATen op take its arguments after `span`: this rank's first row or class, how many it has, and
 how many there are.
@@ -9,11 +9,35 @@ from typing import Any
 
 import torch
 
-from autopar.ir.ops import MEAN, SUM
+from autopar.ir.ops import MEAN
 from autopar.ir.split import Split
 
 aten = torch.ops.aten
 _ELSEWHERE = -100
+_BIAS_ALIGNMENT = 8
+ALIGNED_BIAS_POSITIONS = {
+    aten._scaled_dot_product_efficient_attention.default: 3,
+    aten._scaled_dot_product_efficient_attention_backward.default: 4,
+    aten._efficient_attention_forward.default: 3,
+    aten._efficient_attention_backward.default: 4,
+}
+"""The ops whose CUDA kernels refuse a bias with unaligned rows, and where each takes it."""
+
+
+def aligned_bias(bias: torch.Tensor | None) -> torch.Tensor | None:
+    """The same values, each row starting at a multiple of 8 elements.
+
+    Torch pads a bias that needs it, but a program has no strides: a gather, a message or a fetch makes it dense again.
+    """
+    if bias is None:
+        return None
+    *row_strides, stride = bias.stride()
+    if stride == 1 and all(each % _BIAS_ALIGNMENT == 0 for each in (bias.storage_offset(), *row_strides)):
+        return bias
+    distinct = bias[tuple(slice(1) if each == 0 else slice(None) for each in row_strides)]
+    length = bias.shape[-1]
+    padded = bias.new_zeros(*distinct.shape[:-1], length + -length % _BIAS_ALIGNMENT)
+    return padded[..., :length].copy_(distinct).expand(bias.shape)
 
 
 def take(whole: torch.Tensor, split: Sequence[Any], rank: int, ranks: int) -> torch.Tensor:
@@ -27,8 +51,14 @@ def pad(local: torch.Tensor, shape: Sequence[int], split: Sequence[Any], rank: i
     return whole
 
 
+def _wide(dtype: torch.dtype) -> torch.dtype:
+    """What torch's kernels keep a sum in. In fp16, a sum overflows long before its mean does."""
+    return torch.promote_types(dtype, torch.float32)
+
+
 def split_mean(count: int, local: torch.Tensor, *dims: Any, dtype: torch.dtype | None = None) -> torch.Tensor:
-    return torch.sum(local, *dims, dtype=dtype) / count
+    dtype = dtype or local.dtype
+    return (torch.sum(local, *dims, dtype=_wide(dtype)) / count).to(dtype)
 
 
 def _is_elsewhere(indices: torch.Tensor, span: Sequence[int]) -> torch.Tensor:
@@ -70,10 +100,12 @@ def split_nll_loss(
     """This rank's share of the loss, and the whole total weight."""
     classes = _local_classes(span, target, weight, ignore)
     forward = aten.nll_loss2d_forward if scores.dim() > 2 else aten.nll_loss_forward
-    loss, _ = forward(scores, *classes, SUM if reduction else 0, _ELSEWHERE)
-    counted = target != ignore
-    total = (counted if weight is None else weight[target * counted] * counted).sum().to(scores.dtype)
-    return loss / total if reduction == MEAN else loss, total
+    loss, _ = forward(scores, *classes, 0, _ELSEWHERE)
+    counted, wide = target != ignore, _wide(scores.dtype)
+    total = counted.sum() if weight is None else (weight[target * counted] * counted).sum(dtype=wide)
+    if reduction:
+        loss = loss.sum(dtype=wide)
+    return (loss / total if reduction == MEAN else loss).to(scores.dtype), total.to(scores.dtype)
 
 
 def split_nll_loss_backward(

@@ -20,17 +20,21 @@ def chunked_cross_entropy(
     targets: torch.Tensor,
     reduction: int,
     ignore: int,
+    loss_dtype: torch.dtype,
     dtype: torch.dtype,
     rows: int,
     wanted: Sequence[bool],
 ) -> tuple[torch.Tensor | None, ...]:
-    """The loss, the number of targets, and the summed loss's gradients for `hidden`, `weight.t()` and `bias`."""
+    """The loss, the number of targets, and the summed loss's gradients for `hidden`, `weight.t()` and `bias`.
+
+    The scores are normalised in `dtype`, which is fp32 or wider.
+    """
     wide = torch.promote_types(hidden.dtype, torch.float32)
     shapes = (hidden.shape, weight.t().shape, weight.shape[1:])
     by_hidden, by_weight, by_bias = (
         hidden.new_zeros(shape, dtype=wide) if on else None for shape, on in zip(shapes, wanted, strict=True)
     )
-    counted, loss = targets != ignore, hidden.new_zeros((), dtype=torch.promote_types(dtype, torch.float32))
+    counted, loss = targets != ignore, hidden.new_zeros((), dtype=dtype)
     for start in range(0, len(hidden), rows):
         part = slice(start, start + rows)
         scores = projection(hidden[part], weight, bias).to(dtype).log_softmax(1)
@@ -48,7 +52,8 @@ def chunked_cross_entropy(
             by_bias += mask.squeeze(1).to(scores.dtype) @ scores
         del scores
     total = counted.sum()
-    return (loss / total if reduction == MEAN else loss).to(dtype), total.to(dtype), by_hidden, by_weight, by_bias
+    loss = loss / total if reduction == MEAN else loss
+    return loss.to(loss_dtype), total.to(loss_dtype), by_hidden, by_weight, by_bias
 
 
 def scaled_gradient(

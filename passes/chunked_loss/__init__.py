@@ -80,7 +80,7 @@ class _Rewriter:
                 self._terminal(node)
             elif node in head.region:
                 self._without_loss(node)
-            elif node not in head.chain and node is not ops.operand(head.loss):
+            elif node not in head.chain and node not in head.scores:
                 self.builder.copy(node)
         return self.builder.finish()
 
@@ -109,7 +109,9 @@ class _Rewriter:
             TensorType(shapes[each], wide) if on else None for each, on in zip(_GRADIENTS, wanted, strict=True)
         ]
         options = (ops.argument(loss, "reduction"), ops.argument(loss, "ignore_index"), facts(loss).value[0].dtype)
-        args = (*self._operands(), self._targets(), *options, _rows(head), wanted)
+        # Torch's log-softmax and its backward work in fp32 inside, even on 16-bit logits.
+        scores_dtype = torch.promote_types(facts(head.scores[0]).value.dtype, torch.float32)
+        args = (*self._operands(), self._targets(), *options, scores_dtype, _rows(head), wanted)
         self.copies[loss] = self.builder.call(
             loss_kernels.chunked_cross_entropy,
             args,

@@ -20,6 +20,8 @@ _LINEAR = RESHAPES | {"_to_copy", "clone", "slice_backward", "t"}
 class Head:
     chain: tuple[fx.Node, ...]
     """From the product to the input of the log-softmax. Each keeps the vocabulary as its last dimension."""
+    scores: tuple[fx.Node, ...]
+    """The log-softmax, and its cast if there is one."""
     loss: fx.Node
     loss_backward: fx.Node
     region: frozenset[fx.Node]
@@ -43,18 +45,36 @@ class Head:
 
 def find_heads(program: Program) -> Iterator[Head]:
     for loss in program.calls(aten.nll_loss_forward.default):
-        scores = ops.operand(loss)
-        if facts(loss).phase != "forward" or scores.target is not aten._log_softmax.default:
-            continue
         is_plain = ops.argument(loss, "weight") is None and ops.argument(loss, "reduction") != 0
-        by_row = len(facts(scores).value.shape) == 2 and ops.literal(scores, 1) in (1, -1)
-        readers = {each.target: each for each in scores.users}
-        expected = {loss.target, aten.nll_loss_backward.default, aten._log_softmax_backward_data.default}
-        if not (is_plain and by_row and len(scores.users) == 3 and readers.keys() == expected):
+        if facts(loss).phase != "forward" or not is_plain or not (scores := _scores(loss)):
             continue
-        first, second = readers[aten.nll_loss_backward.default], readers[aten._log_softmax_backward_data.default]
-        if list(first.users) == [second] and (chain := _chain(scores)) and (found := _gradient(second, chain[0])):
-            yield Head(chain, loss, first, frozenset({first, *found[0]}), found[1])
+        if not (backward := _backward(loss, scores)) or not (chain := _chain(scores[0])):
+            continue
+        if found := _gradient(backward[-1], chain[0]):
+            yield Head(chain, scores, loss, backward[0], frozenset({*backward, *found[0]}), found[1])
+
+
+def _scores(loss: fx.Node) -> tuple[fx.Node, ...]:
+    """The log-softmax by rows that the loss reads, and the cast that CUDA's autocast puts between the two."""
+    last = ops.operand(loss)
+    scores = (ops.operand(last), last) if last.target is aten._to_copy.default else (last,)
+    if scores[0].target is not aten._log_softmax.default:
+        return ()
+    by_row = len(facts(last).value.shape) == 2 and ops.literal(scores[0], 1) in (1, -1)
+    return scores if by_row else ()
+
+
+def _backward(loss: fx.Node, scores: tuple[fx.Node, ...]) -> list[fx.Node]:
+    """The backward of the loss and of each of `scores`, provided that nothing else reads any of these values."""
+    nodes = [each for each in scores[-1].users if each.target is aten.nll_loss_backward.default]
+    if len(nodes) != 1:
+        return []
+    for target in [aten._to_copy.default] * (len(scores) - 1) + [aten._log_softmax_backward_data.default]:
+        if [each.target for each in nodes[-1].users] != [target]:
+            return []
+        nodes += nodes[-1].users
+    readers = {user for each in scores for user in each.users}
+    return nodes if readers == {*scores[1:], loss, nodes[0], nodes[-1]} else []
 
 
 def _chain(scores: fx.Node) -> tuple[fx.Node, ...]:

@@ -1,4 +1,7 @@
-"""Write one rank's graph from the ways that propagation chose: local shapes, and a collective where layouts differ."""
+"""Write one rank's graph from the ways that propagation chose: local shapes, and a collective where layouts differ.
+
+Torch's kernels take 16-bit tensors, work in fp32 and round once. An op that becomes several steps here does the same.
+"""
 
 import operator
 from collections import defaultdict
@@ -22,12 +25,19 @@ aten = torch.ops.aten
 _SHARING_A_GATHER = {*RESHAPES, "t", "transpose", "permute", "expand"}
 
 
-def _is_broadcast(node: fx.Node, dim: int) -> bool:
-    """Whether the node only repeats its operand along `dim`."""
-    if ops.name_of(node) != "expand":
+def _is_narrow(known: Facts) -> bool:
+    return known.value.dtype in (torch.bfloat16, torch.float16)
+
+
+def _wide(known: Facts) -> Facts:
+    return replace(known, value=replace(known.value, dtype=torch.float32)) if _is_narrow(known) else known
+
+
+def _hides_padding(node: fx.Node, dim: int) -> bool:
+    """Whether the node cuts the padding off another dimension than `dim`, as torch does to align attention's bias."""
+    if ops.name_of(node) != "slice" or ops.name_of(ops.operand(node)) != "constant_pad_nd":
         return False
-    sizes = shape(node.args[0])
-    return ((1,) * (len(shape(node)) - len(sizes)) + sizes)[dim] == 1
+    return ops.argument(node, "dim") % len(shape(node)) != dim
 
 
 class LocalGraph:
@@ -64,6 +74,8 @@ class LocalGraph:
             self._define(node, way, self.builder.clone(node, self._computed, **self._changes(node, way)))
         elif way is None:
             self._define(node, way, self.builder.clone(node, lambda each: self.form(each, "replicated")))
+        elif self._is_narrow_total(node, way):
+            self.forms[node]["replicated"] = self._wide_total(node, way)
         else:
             self._define(node, way, self._local_op(node, way))
 
@@ -128,63 +140,104 @@ class LocalGraph:
         if layout == "partial" and isinstance(own, Split) and node not in self.stored_split:
             args = (source, shape(node), tuple(own), *self.place)
             return self.builder.call(kernels.pad, args, known, name=f"{node.name}_padded")
-        if isinstance(layout, Split) and own == "replicated" and _is_broadcast(node, layout.dim):
-            # Every rank's part is the same, and slicing would write out the whole.
-            local = (self.form(ops.operand(node), own), list(known.value.shape))
-            return self.builder.call(aten.expand.default, local, known, name=f"{node.name}_slice")
+        if isinstance(layout, Split) and own == "replicated" and (view := self._view_of_part(node, layout, known)):
+            return view
         whole = self.form(node, "replicated")
         if layout == "partial":
             target = aten.zeros_like.default if self.place[0] else aten.alias.default
             return self.builder.call(target, (whole,), known, name=f"{node.name}_once")
         return self.builder.call(kernels.take, (whole, tuple(layout), *self.place), known, name=f"{node.name}_slice")
 
+    def _view_of_part(self, node: fx.Node, split: Split, known: Facts) -> fx.Node | None:
+        """Split a view's operand and take the view again, where a copy would write out repeats or lose alignment."""
+        name = f"{node.name}_slice"
+        if _hides_padding(node, split.dim):
+            part = self.form(ops.operand(node), split)
+            return self.builder.call(aten.slice.Tensor, (part, *node.args[1:]), known, name=name)
+        if ops.name_of(node) != "expand":
+            return None
+        source = ops.operand(node)
+        dim = split.dim - (len(shape(node)) - len(shape(source)))
+        is_repeated = dim < 0 or shape(source)[dim] == 1
+        part = self.form(source, "replicated" if is_repeated else split._replace(dim=dim))
+        return self.builder.call(aten.expand.default, (part, list(known.value.shape)), known, name=name)
+
+    def _arguments(self, node: fx.Node, way: Way) -> Any:
+        return fx.map_arg((node.args, node.kwargs), lambda each: self.form(each, way.inputs.get(each, "replicated")))
+
     def _local_op(self, node: fx.Node, way: Way) -> fx.Node:
-        args: Any
-        args, kwargs = fx.map_arg(
-            (node.args, node.kwargs), lambda each: self.form(each, way.inputs.get(each, "replicated"))
-        )
+        args, kwargs = self._arguments(node, way)
         known = replace(facts(node), **self._changes(node, way))
-        split = way.outputs[0]
-        is_log_softmax = ops.name_of(node).startswith("_log_softmax")
+        split, name = way.outputs[0], ops.name_of(node)
+        is_log_softmax = name.startswith("_log_softmax")
         if is_log_softmax and isinstance(split, Split) and split.dim == ops.argument(node, "dim") % len(shape(node)):
-            return self._log_softmax(node, args, split.dim, known)
+            write = self._log_softmax if name == "_log_softmax" else self._log_softmax_backward
+            return write(node, args, split.dim, known)
         own = way.inputs.get(node.all_input_nodes[0])
-        if ops.name_of(node) == "logsumexp" and isinstance(own, Split) and split == "replicated":
+        if name == "logsumexp" and isinstance(own, Split) and split == "replicated":
             every = self._logsumexp_by_rank(node, args[0], own.dim)
-            return self.builder.call(aten.logsumexp.default, (every, *args[1:]), known, kwargs, node.name)
+            return self._rounded_once(node, aten.logsumexp.default, (every, *args[1:]), known, **kwargs)
         target, args = local_call(node, way, tuple(args), known.value, self.place)
-        return self.builder.call(target, args, known, kwargs, node.name)  # type: ignore[arg-type]
+        return self.builder.call(target, args, known, kwargs, node.name)
+
+    def _step(self, node: fx.Node, target: Any, args: tuple[Any, ...], known: Facts, **kwargs: Any) -> fx.Node:
+        """One of several ops that compute `node`."""
+        return self.builder.call(target, args, known, kwargs, f"{node.name}_{target.__name__.partition('.')[0]}")
+
+    def _widened(self, node: fx.Node, operand: fx.Node) -> fx.Node:
+        if not _is_narrow(facts(operand)):
+            return operand
+        known = self.known(node, facts(operand).tp, _wide(facts(operand)).value)
+        return self._step(node, aten._to_copy.default, (operand,), known, dtype=known.value.dtype)
+
+    def _narrowed(self, node: fx.Node, wide: fx.Node, known: Facts) -> fx.Node:
+        return self.builder.call(aten._to_copy.default, (wide,), known, {"dtype": known.value.dtype}, node.name)
+
+    def _rounded_once(self, node: fx.Node, target: Any, args: tuple[Any, ...], known: Facts, **kwargs: Any) -> fx.Node:
+        """The last step of `node`, of which at least one operand is wide."""
+        if not _is_narrow(known):
+            return self.builder.call(target, args, known, kwargs, node.name)
+        return self._narrowed(node, self._step(node, target, args, _wide(known), **kwargs), known)
+
+    def _is_narrow_total(self, node: fx.Node, way: Way) -> bool:
+        """Whether the node sums over a split dimension in 16 bits, and the ranks' terms are added up right away."""
+        if ops.name_of(node) not in ("sum", "mean") or not isinstance(way.inputs.get(ops.operand(node)), Split):
+            return False
+        return _is_narrow(facts(node)) and node in self.layouts.completed and not self._is_summed_late(node)
+
+    def _wide_total(self, node: fx.Node, way: Way) -> fx.Node:
+        """The terms may cancel, or overflow where their total does not, so only the total is rounded."""
+        args, kwargs = self._arguments(node, way)
+        known, partial = self.known(node, "replicated"), _wide(self.known(node, "partial"))
+        target, args = local_call(node, way, tuple(args), partial.value, self.place)
+        terms = self._step(node, target, args, partial, **{**kwargs, "dtype": partial.value.dtype})
+        return self._narrowed(node, self.communicate(ops.start_all_reduce, terms, _wide(known)), known)
 
     def _logsumexp_by_rank(self, node: fx.Node, scores: fx.Node, dim: int) -> fx.Node:
-        """Each rank's logsumexp over its part of `dim`, side by side."""
+        """Each rank's logsumexp over its part of `dim`, side by side and wide."""
+        scores = self._widened(node, scores)
         sizes, ranks = shape(scores), self.place[1]
         by_rank = Split(dim, 1, ranks)
-        whole = TensorType((*sizes[:dim], ranks, *sizes[dim + 1 :]), facts(node).value.dtype)
+        whole = TensorType((*sizes[:dim], ranks, *sizes[dim + 1 :]), _wide(facts(node)).value.dtype)
         known = self.known(node, by_rank, self.local_type(whole, by_rank))
         own = self.builder.call(aten.logsumexp.default, (scores, [dim], True), known, name=f"{node.name}_own")
         known = self.known(node, "replicated", whole)
         return self.communicate(ops.start_all_gather, own, known, whole.shape, tuple(by_rank))
 
+    def _per_token(self, node: fx.Node, dim: int, layout: Placement) -> Facts:
+        sizes = shape(node)
+        return _wide(self.known(node, layout, replace(facts(node).value, shape=(*sizes[:dim], 1, *sizes[dim + 1 :]))))
+
     def _log_softmax(self, node: fx.Node, args: Any, dim: int, known: Facts) -> fx.Node:
         """Over a split vocabulary, with one number per token and rank sent instead of the logits."""
-        sizes = known.value.shape
+        every = self._logsumexp_by_rank(node, args[0], dim)
+        total = self._step(node, aten.logsumexp.default, (every, [dim], True), self._per_token(node, dim, "replicated"))
+        return self._rounded_once(node, aten.sub.Tensor, (args[0], total), known)
 
-        def per_token(layout: Placement) -> Facts:
-            return self.known(node, layout, TensorType((*sizes[:dim], 1, *sizes[dim + 1 :]), known.value.dtype))
-
-        def call(target: Any, args: tuple[Any, ...], known: Facts, **kwargs: Any) -> fx.Node:
-            return self.builder.call(target, args, known, kwargs, f"{node.name}_{target.__name__.partition('.')[0]}")
-
-        if ops.name_of(node) == "_log_softmax":
-            scores = call(aten._to_copy.default, (args[0],), known, dtype=known.value.dtype) if args[2] else args[0]
-            every = self._logsumexp_by_rank(node, scores, dim)
-            total = call(aten.logsumexp.default, (every, [dim], True), per_token("replicated"))
-            return self.builder.call(aten.sub.Tensor, (scores, total), known, name=node.name)
-        wide = replace(known, value=facts(args[0]).value)
-        own = call(aten.sum.dim_IntList, (args[0], [dim], True), per_token("partial"))
-        total = self.communicate(ops.start_all_reduce, own, per_token("replicated"))
-        terms = (args[0], call(aten.exp.default, (args[1],), wide), total)
-        if wide.value == known.value:
-            return self.builder.call(aten.addcmul.default, terms, known, {"value": -1}, node.name)
-        difference = call(aten.addcmul.default, terms, wide, value=-1)
-        return self.builder.call(aten._to_copy.default, (difference,), known, {"dtype": known.value.dtype}, node.name)
+    def _log_softmax_backward(self, node: fx.Node, args: Any, dim: int, known: Facts) -> fx.Node:
+        tangent, output = args[:2]
+        partial = self._per_token(node, dim, "partial")
+        own = self._step(node, aten.sum.dim_IntList, (tangent, [dim], True), partial, dtype=partial.value.dtype)
+        total = self.communicate(ops.start_all_reduce, own, self._per_token(node, dim, "replicated"))
+        probabilities = self._step(node, aten.exp.default, (self._widened(node, output),), _wide(known))
+        return self._rounded_once(node, aten.addcmul.default, (tangent, probabilities, total), known, value=-1)
