@@ -1,23 +1,12 @@
-"""Trace attention as the fused kernels that a GPU would run, on a machine that has none.
-
-Fake CUDA tensors abort a CPU build of torch, so the tensors stay on the CPU and only the op is swapped.
-"""
-
-from typing import Any
+"""Attention as the fused kernels that a GPU would run, for the planner's traces on CPU tensors."""
 
 import torch
-from torch.overrides import TorchFunctionMode
 
 aten = torch.ops.aten
+_BIAS_ALIGNMENT = 8
 
 
-class GpuAttention(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_fused = func is torch.nn.functional.scaled_dot_product_attention and args and args[0].ndim == 4
-        return (_attention if is_fused else func)(*args, **(kwargs or {}))
-
-
-def _attention(
+def gpu_attention(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
@@ -35,7 +24,15 @@ def _attention(
         key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (key, value))
     if attn_mask is not None:
         bias = torch.where(attn_mask, 0.0, -torch.inf) if attn_mask.dtype is torch.bool else attn_mask
-        attn_mask = bias.to(dtype).expand(*query.shape[:3], key.shape[2])
+        attn_mask = _padded(bias.to(dtype)).expand(*query.shape[:3], key.shape[2])
     return aten._scaled_dot_product_efficient_attention(
         query, key, value, attn_mask, True, dropout_p, is_causal, scale=scale
     )[0]
+
+
+def _padded(bias: torch.Tensor) -> torch.Tensor:
+    """Torch copies the bias into aligned rows in every layer, unless it knows that they are."""
+    length = bias.shape[-1]
+    if isinstance(length, int) and length % _BIAS_ALIGNMENT == 0:
+        return bias
+    return torch.nn.functional.pad(bias, (0, _BIAS_ALIGNMENT - length % _BIAS_ALIGNMENT))[..., :length]
