@@ -1,30 +1,25 @@
-"""Checks that hold after every pass.
+"""Checks that hold for one rank's program after every pass.
 
-Gloo forgives much that hangs or corrupts under NCCL, so collectives are checked here and not by running them.
+Gloo forgives much that corrupts under NCCL, so the use of buffers in flight is checked here and not by running it.
+Whether the ranks' programs fit each other is for `verification/deadlock.py`.
 """
 
 from collections import Counter, deque
-from collections.abc import Hashable, Mapping, Sequence
 from functools import lru_cache
 
 from torch import fx
 
 from autopar.errors import VerifierError
 from autopar.ir import ops
-from autopar.ir.collectives import collective
 from autopar.ir.facts import PHASES, Facts, facts
 from autopar.ir.pipeline import Message, Task, Timetable
 from autopar.ir.program import Program
-
-# Ranks further along an axis than this behave like one of the first, so they add time and no coverage.
-_RANKS_PER_AXIS = 4
 
 
 def verify(program: Program) -> None:
     _check_nodes(program)
     _check_waits(program)
     _check_gradients(program)
-    play(_calls_by_rank(program))
 
 
 def _check_nodes(program: Program) -> None:
@@ -68,17 +63,6 @@ def _check_gradients(program: Program) -> None:
             raise VerifierError(f"{flat} must be written first and then handed on exactly once.")
 
 
-def _calls_by_rank(program: Program) -> dict[int, list[tuple[Sequence[int], Hashable]]]:
-    mesh = program.mesh
-    starts = [node for node in program.nodes if node.target in ops.STARTS]
-    calls: dict[int, list[tuple[Sequence[int], Hashable]]] = {}
-    for rank in mesh.group("stage", program.rank):
-        if max(mesh.index("replica", rank), mesh.index("shard", rank), mesh.index("tp", rank)) < _RANKS_PER_AXIS:
-            mine = (collective(program, start, rank) for start in starts)
-            calls[rank] = [(mesh.group(each.axis, rank), each) for each in mine if each.nbytes != 0]
-    return calls
-
-
 @lru_cache(maxsize=64)
 def verify_timetable(timetable: Timetable) -> None:
     """Play the ranks' scripts, with each batch of messages blocking until all of it has met its other end."""
@@ -111,22 +95,3 @@ def verify_timetable(timetable: Timetable) -> None:
         raise VerifierError(f"The pipeline deadlocks: {'; '.join(stuck[:4])}.")
     if len(done) != timetable.stages * timetable.micro_batches * (1 if timetable.kind == "forward" else 2):
         raise VerifierError("The pipeline's timetable leaves tasks out.")
-
-
-def play(calls: Mapping[int, Sequence[tuple[Sequence[int], Hashable]]]) -> None:
-    """Run each rank's (group, call) list with blocking rendezvous; raise on a mismatch or a deadlock."""
-    queues = {rank: deque(mine) for rank, mine in calls.items()}
-    ready = deque(queues)
-    while ready:
-        rank = ready.popleft()
-        if not queues[rank]:
-            continue
-        group, call = queues[rank][0]
-        members = [member for member in queues if member in group]
-        if all(queues[member] and queues[member][0][0] == group for member in members):
-            for member in members:
-                if (theirs := queues[member].popleft()[1]) != call:
-                    raise VerifierError(f"Rank {rank} calls {call} where rank {member} calls {theirs}.")
-            ready.extend(members)
-    if stuck := [f"rank {rank} waits in {queue[0][1]}" for rank, queue in queues.items() if queue]:
-        raise VerifierError(f"The collectives deadlock: {'; '.join(stuck[:4])}.")

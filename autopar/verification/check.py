@@ -1,4 +1,4 @@
-"""What each rank of `verify` does: compile for real, then run and compare the program after every pass."""
+"""What each rank of `verify` does: compile for real, then play, run and compare the program after every pass."""
 
 import copy
 from collections.abc import Sequence
@@ -12,15 +12,19 @@ from torch import nn
 
 from autopar.capture.call import split_example
 from autopar.compiler import compile
+from autopar.engine import Engine
 from autopar.errors import AutoparError
 from autopar.ir import ops
+from autopar.ir.program import Program
 from autopar.passes.order import Outcome
 from autopar.passes.user_pass.definition import Pass
-from autopar.strategy import Strategy, compute_dtype
+from autopar.strategy import Strategy, compute_dtype, timetable
 from autopar.verification.against_capture import Baseline
 from autopar.verification.against_eager import check_capture
+from autopar.verification.deadlock import find_conflict
 from autopar.verification.observed import Observed
-from autopar.verification.report import Check, Report
+from autopar.verification.rank_script import rank_script
+from autopar.verification.report import Check, Difference, Report
 from autopar.verification.run_program import run_program
 
 _PINNED = "Random ops are pinned on both sides: dropout keeps every element (and still scales), and noise is constant."
@@ -61,6 +65,9 @@ def check_rank(model: nn.Module, strategy: Strategy, example_inputs: Any, passes
             checks.append(Check(outcome.name, "not checked"))
         elif all(_from_all(all(each.graph is was.program.graph for each, was in zip(programs, previous, strict=True)))):
             checks.append(Check(outcome.name, "ok: the graph is unchanged"))
+        elif conflict := _conflict(programs, engine):
+            # Running it would hang, or add up unrelated buffers.
+            checks.append(Check(outcome.name, "OUT OF STEP", conflict))
         else:
             checks.append(_agree(baseline.check(outcome.name, programs, run(stages, baseline.names))))
     notes = [_PINNED] if any(map(ops.is_random, first.program.nodes)) else []
@@ -68,6 +75,18 @@ def check_rank(model: nn.Module, strategy: Strategy, example_inputs: Any, passes
     notes += [] if first.program.trains else ["No output requires grad, so there is no backward to compare."]
     headline = f"{type(model).__name__} on {world.size} CPU rank(s), {engine.resolution.strategy}"
     return Report(headline, tuple(checks), tuple(notes))
+
+
+def _conflict(stages: Sequence[Program], engine: Engine) -> Difference | None:
+    """Play every rank's own stages against the others'. All ranks reach the same verdict."""
+    # A pipeline exchanges the weights of all of a rank's stages together, by a program that was not traced.
+    complete = engine.session.complete
+    exchange = complete.program if stages[0].cut and complete else stages[0]
+    script = rank_script(stages, timetable(engine.resolution.strategy), exchange)
+    if (found := find_conflict(dict(enumerate(_from_all(script))))) is None:
+        return None
+    place = found.place
+    return Difference(0, place.phase, place.module, place.source, "communication", found.description, found.rank)
 
 
 def _from_all(value: Any) -> list[Any]:

@@ -8,7 +8,7 @@ import torch
 from autopar.errors import VerifierError
 from autopar.ir import ops
 from autopar.ir.facts import facts
-from autopar.ir.verifier import play, verify
+from autopar.ir.verifier import verify
 from autopar.passes import order
 from tests.passes.programs import after_passes, of_shapes
 
@@ -103,22 +103,3 @@ def test_runner_names_the_pass_that_broke_the_program(monkeypatch):
     monkeypatch.setitem(order.PASSES, "careless", careless)
     with pytest.raises(VerifierError, match=r"After the pass careless: .* produced twice"):
         after_passes(of_shapes([(3, 3)] * 4), 2, zero=2)
-
-
-def test_buckets_in_different_orders_are_a_mismatch():
-    both = (0, 1)
-    with pytest.raises(VerifierError, match="Rank 0 calls a where rank 1 calls b"):
-        play({0: [(both, "a"), (both, "b")], 1: [(both, "b"), (both, "a")]})
-
-
-def test_call_that_one_rank_skips_is_a_deadlock():
-    both = (0, 1)
-    with pytest.raises(VerifierError, match="deadlock: rank 0 waits in b"):
-        play({0: [(both, "a"), (both, "b")], 1: [(both, "a")]})
-
-
-def test_cycle_across_groups_is_a_deadlock_although_each_group_agrees():
-    a, b, c = ((0, 1), "a"), ((1, 2), "b"), ((0, 2), "c")
-    play({0: [a, c], 1: [a, b], 2: [b, c]})
-    with pytest.raises(VerifierError, match="deadlock: rank 0 waits in a; rank 1 waits in b; rank 2 waits in c"):
-        play({0: [a, c], 1: [b, a], 2: [c, b]})

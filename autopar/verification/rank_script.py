@@ -1,0 +1,141 @@
+"""What one rank asks of the others in a training step, in order, read from its own programs."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from torch import fx
+
+from autopar.ir import ops
+from autopar.ir.collectives import Collective, collective
+from autopar.ir.facts import Phase, facts
+from autopar.ir.pipeline import Message, Task, Timetable
+from autopar.ir.program import Program
+from autopar.ir.specialise import specialise
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where in the model a call comes from."""
+
+    phase: str
+    module: str = ""
+    source: str = ""
+
+
+@dataclass(frozen=True)
+class GroupCall:
+    """A collective. Every rank of the group must make an equal call."""
+
+    group: Sequence[int]
+    collective: Collective
+    contents: str
+    """Tells buffers of one size apart, which the network would add up without a word."""
+    place: Place
+
+    def __str__(self) -> str:
+        root = "" if self.collective.root is None else f", root {self.collective.root}"
+        return f"{self.collective.kind}({self.contents}, {self.collective.nbytes} bytes{root})"
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """A message between two ranks. Both must list an equal one."""
+
+    sender: int
+    receiver: int
+    subject: str
+    contents: tuple[tuple[str, Hashable], ...]
+    """Names with their types."""
+    place: Place
+
+    def __str__(self) -> str:
+        contents = ", ".join(f"{name}: {value}" for name, value in self.contents)
+        return f"the transfer of {self.subject} from rank {self.sender} to rank {self.receiver} ({contents})"
+
+
+Entry: TypeAlias = GroupCall | tuple[Transfer, ...]
+"""Transfers in one entry are posted together."""
+
+
+def rank_script(stages: Sequence[Program], timetable: Timetable, exchange: Program) -> list[Entry]:
+    """`stages` are one rank's, after any pass, and the weight exchange of `exchange` follows them.
+
+    The loss is taken to use every result that has a gradient.
+    """
+    first = stages[0]
+    if first.cut is None:
+        step: list[Entry] = [*_group_calls(first, "forward"), *_group_calls(first, "backward")]
+    else:
+        step = list(_micro_batches(stages, timetable))
+    if first.cut and first.partition:
+        step += _tied_gradient_sums(first)
+    return [*step, *_group_calls(exchange, "update")]
+
+
+def _group_calls(program: Program, phase: Phase) -> Iterator[GroupCall]:
+    for start in (node for node in program.phase(phase) if node.target in ops.STARTS):
+        call, known = collective(program, start, program.rank), facts(start)
+        if call.nbytes == 0:
+            continue
+        if start.target in ops.BUCKET_STARTS:
+            # Each rank may have another trace, in which another module is the last to write into the bucket.
+            contents, place = _bucket_contents(program, start), Place(phase)
+        else:
+            contents, place = str(facts(ops.operand(start)).value.dtype), Place(phase, known.module, known.source)
+            contents += f" from {known.module or 'the model'}"
+        yield GroupCall(program.mesh.group(call.axis, program.rank), call, contents, place)
+
+
+def _bucket_contents(program: Program, start: fx.Node) -> str:
+    assert program.schedule
+    is_weights = start.target is ops.start_gather
+    bucket = (program.schedule.weights if is_weights else program.schedule.gradients)[ops.literal(start)]
+    names = " ".join(program.parameters[index].name for index in bucket.parameters)
+    return f"{bucket.dtype} {'weights' if is_weights else 'gradients of'} {names}"
+
+
+def _micro_batches(stages: Sequence[Program], timetable: Timetable) -> Iterator[Entry]:
+    mesh, rank = stages[0].mesh, stages[0].rank
+    pipeline = mesh.group("pp", rank)
+    # Between replicas, all micro-batches but the last keep their gradients unreduced where they can.
+    deferring = [specialise(each, each.placeholders("tangent"), defer=mesh.size("dp") > 1) for each in stages]
+
+    def transfer(message: Message) -> Transfer:
+        sender, receiver = (pipeline[each.stage % mesh.pp] for each in (message.sender, message.receiver))
+        task, phase = message.sender if sender == rank else message.receiver, _phase(message.sender)
+        program = stages[task.stage // mesh.pp]
+        if sender == rank:
+            values = {node: ops.operand(node) for node in program.calls(ops.send)}
+        else:
+            values = {node: node for node in program.calls(ops.receive)}
+        contents = [(ops.literal(node), facts(values[node]).value) for node in values if facts(node).phase == phase]
+        subject = f"stage {message.sender.stage}'s {phase} of micro-batch {task.micro_batch}"
+        return Transfer(sender, receiver, subject, tuple(sorted(contents, key=lambda each: each[0])), Place(phase))
+
+    for entry in timetable.script(mesh.index("pp", rank)):
+        if isinstance(entry, Task):
+            is_last = entry.micro_batch + 1 == timetable.micro_batches
+            yield from _group_calls((stages if is_last else deferring)[entry.stage // mesh.pp], _phase(entry))
+        else:
+            yield tuple(map(transfer, entry))
+
+
+def _phase(task: Task) -> Phase:
+    return "backward" if task.is_backward else "forward"
+
+
+def _tied_gradient_sums(program: Program) -> Iterator[Entry]:
+    """The first stage that holds a weight gets the others' terms of its gradient, and hands the sum back."""
+    assert program.partition
+    mesh, rank = program.mesh, program.rank
+    pipeline = mesh.group("pp", rank)
+    for index, parameter in enumerate(program.parameters):
+        if not program.holds(index) or len(program.holders(index)) == 1:
+            continue
+        first, *others = (pipeline[each] for each in program.holders(index))
+        segment, slot = program.partition.places[index]
+        contents = ((parameter.name, segment.bucket.owned(slot, mesh.index("shard", rank), mesh.shard)),)
+        peers = others if rank == first else [rank]
+        yield tuple(Transfer(each, first, "a gradient's term", contents, Place("backward")) for each in peers)
+        yield tuple(Transfer(first, each, "a gradient's sum", contents, Place("backward")) for each in peers)
