@@ -41,4 +41,6 @@ def test_ranks_on_different_gpus_agree_and_their_graphs_run(gpus, name, strategy
     # Flash takes no mask, and cuDNN none that is trained, as T5's is.
     falls_back = (kernel == "flash" and name != "nanogpt") or name == "t5"
     for is_backward in (False, True):
-        assert ("efficient" if falls_back else kernel) in {each.kernel for each in calls if each.is_backward == is_backward}
+        assert ("efficient" if falls_back else kernel) in {
+            each.kernel for each in calls if each.is_backward == is_backward
+        }
