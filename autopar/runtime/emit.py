@@ -12,7 +12,7 @@ import sympy
 import torch
 from torch import fx
 
-from autopar.ir import ops
+from autopar.ir import kernels, ops
 from autopar.ir.collectives import collective, pairs_up
 from autopar.ir.facts import Phase, TensorType, facts
 from autopar.ir.program import Program
@@ -154,7 +154,8 @@ class _Emitter:
             self.lower(node)
 
     def _demands(self, node: fx.Node) -> dict[int, Any]:
-        return DEMANDS.get(ops.name_of(node), {})
+        bias = kernels.ALIGNED_BIAS_POSITIONS.get(node.target)  # type: ignore[arg-type]
+        return DEMANDS.get(ops.name_of(node), {}) | ({bias: kernels.aligned_bias} if bias else {})
 
     def lower(self, node: fx.Node) -> None:
         self._phase = facts(node).phase
