@@ -3,7 +3,7 @@
 import itertools
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import fields, replace
 from functools import cache
 from pathlib import Path
@@ -32,18 +32,20 @@ from autopar.passes.order import PASSES, Outcome
 from autopar.passes.sharding_partition import UNBALANCED
 from autopar.passes.user_pass.definition import Pass, check_passes, describe_pass
 from autopar.planner.budget import refusal
-from autopar.planner.degrees import with_degrees
+from autopar.planner.degrees import mesh_of, with_degrees
 from autopar.planner.resolve import Resolution, resolve
 from autopar.planner.skeleton import skeleton
 from autopar.planner.workload import fp32_masters
 from autopar.residency import reserved_stores, wants_residency, with_finest_chunks, with_resident_chunks
 from autopar.runtime.executable import Session
 from autopar.runtime.gradients import Gradients
+from autopar.runtime.joining import DEFAULT_TIMEOUT_SECONDS, META, announce, count_local_ranks, joined_world
 from autopar.runtime.offload_store import Store
 from autopar.runtime.optimizer_hooks import is_compiled, watch_optimizers
 from autopar.runtime.weights import Weights
-from autopar.runtime.world import World, join, local_ranks
-from autopar.strategy import Planned, Strategy, as_strategy, check_overrides, compute_dtype
+from autopar.runtime.world import World
+from autopar.strategy import Planned, Strategy, as_strategy, check_overrides, compute_dtype, offload_tiers
+from autopar.tensor_attributes import copy_from_first_rank, tensor_attributes
 from autopar.torch_private import pytree
 
 _SERIALS = itertools.count(1)
@@ -57,96 +59,103 @@ def compile(
     weights: str | os.PathLike[str] | None = None,
     example_inputs: Any = None,
     cluster: Cluster | str | os.PathLike[str] | None = None,
+    device: torch.device | str | int | None = None,
     mesh: DeviceMesh | None = None,
     dump_dir: str | os.PathLike[str] | None = None,
     passes: Sequence[Pass] = (),
-    timeout: float = 600,
+    timeout: float = DEFAULT_TIMEOUT_SECONDS,
 ) -> ParallelModule:
     """Compile `model` for training on all ranks. Every rank calls this, and makes its optimizer afterwards.
 
     `example_inputs` is a tensor, a tuple of arguments or a dict of keywords; without it the trace waits for the first
     call. `cluster` is the hardware that decisions are priced on, by default this job's. `mesh` picks the ranks, by
-    default all. `timeout` is how many seconds a rank waits for the others. If this raises, the model is untouched.
+    default all. `timeout` is how many seconds a rank waits for the others. If this refuses, the model is untouched.
     `passes` are your own graph transformations. `weights` is a hub name, or a folder or file of safetensors, to load
     shard by shard. Tensors on the meta device get their values from there, or else from the model's initialisers.
+    `device` is where to train: by default the mesh's, the process group's or the model's, as docs/launching.md says.
     """
-    first = next(model.parameters(), None) if isinstance(model, nn.Module) else None
-    world = joined_world(None if first is None else first.device, mesh, timeout)
-
-    def wanted() -> Strategy:
-        return with_degrees(_on_mesh(as_strategy(strategy), mesh), world.size)
-
-    def describe() -> dict[str, Any]:
+    given = cache(lambda: as_strategy(strategy))
+    world = joined_world(device, mesh, timeout, lambda: _home(model, given()))
+    with world.all_or_none("compiling"):
+        wanted = with_degrees(_on_mesh(given(), mesh), world.size)
         _check_model(model)
         check_passes(passes, PASSES)
-        check_overrides(wanted(), model)
+        check_overrides(wanted, model)
         if dump_dir is not None and world.rank == 0:
             _make_folder(Path(dump_dir))
-        described = _description(model, wanted()) | {"weights": "not given" if weights is None else "given"}
-        return described | {f"passes[{i}]": describe_pass(each) for i, each in enumerate(passes)}
-
-    _require_same(world.together("checking its model and strategy", describe))
-    source = Source(model, weights, world)
-    with source.buffers_in_place(), fp32_masters(model, wanted().precision is not None), torch.enable_grad():
-        example = cache(lambda: _trace_example(model, example_inputs, wanted(), world))
-        resolution = _decide(model, wanted(), example, cluster, world, tuple(passes), example_inputs is None)
-        traced = example()
-        trainable = tuple(parameter.requires_grad for parameter in model.parameters())
-
-        def fit(resolution: Resolution) -> tuple[Agreement, list[Fitted], Program]:
-            agreement = Agreement(resolution, world, tuple(passes))
-            fitted = agreement.fit(lambda: traced.program, True, trainable, False) if traced else []
-            return agreement, fitted, _placement(model, agreement)
-
-        try:
-            agreement, fitted, placed = fit(resolution)
-        except StrategyError:
-            if not wants_residency(resolution):
-                raise
-            agreement, fitted, placed = fit(with_finest_chunks(resolution))
-        if wants_residency(resolution):
-            stages = [each.outcomes for each in fitted] or [_untraced(model, agreement)]
-            agreement, fitted, placed = fit(with_resident_chunks(agreement, stages))
-        stores = reserved_stores(agreement, placed, [each.program for each in fitted])
-    session = _take_over(model, placed, world, stores, source)
-    engine = Engine(model, agreement, session, None if dump_dir is None else Path(dump_dir))
-    if traced and fitted:
-        engine.add(traced, fitted)
-    return ParallelModule(engine, mesh or _device_mesh(world))
+        attributes = tensor_attributes(model)
+        described = _description(model, wanted, attributes) | {"weights": "not given" if weights is None else "given"}
+        _require_same(described | {f"passes[{i}]": describe_pass(each) for i, each in enumerate(passes)}, world)
+        hardware = _hardware(wanted, cluster, world)
+        source = Source(model, weights, world)
+        with source.buffers_in_place(), fp32_masters(model, wanted.precision is not None), torch.enable_grad():
+            traced = _trace_example(model, example_inputs, wanted, world)
+            resolution = _decide(model, wanted, traced, hardware, world, tuple(passes))
+            agreement, fitted, placed = _fit(model, resolution, traced, world, tuple(passes))
+            stores = reserved_stores(agreement, placed, [each.program for each in fitted])
+            world.roll_call("about to take over the model")
+        session = _take_over(model, attributes, placed, world, stores, source)
+        engine = Engine(model, agreement, session, None if dump_dir is None else Path(dump_dir))
+        if traced and fitted:
+            engine.add(traced, fitted)
+        return ParallelModule(engine, mesh or _device_mesh(world))
 
 
-def joined_world(device: torch.device | None, mesh: DeviceMesh | None, timeout: float) -> World:
-    if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 0 < timeout < 1e9:
-        raise AutoparError(f"timeout={timeout!r} is not valid. Give a number of seconds above zero.")
-    return World(join(device, timeout), timeout, _members(mesh))
+def _home(model: Any, strategy: Strategy) -> torch.device:
+    """The model's GPU. Meta stands for a model whose place says nothing about where it is meant to train."""
+    devices = [each.device for each in model.parameters()] if isinstance(model, nn.Module) else []
+    elsewhere = META if META in devices or offload_tiers(strategy) else torch.device("cpu")
+    return next((each for each in devices if each.type == "cuda"), elsewhere)
+
+
+def _hardware(strategy: Strategy, cluster: Cluster | str | os.PathLike[str] | None, world: World) -> Cluster:
+    """By default this job's, with the memory that is free on its fullest device once the communicators have theirs."""
+    world.arrange(mesh_of(strategy))
+    world.warm_up()
+    local_ranks = count_local_ranks(world)
+    found = this_host(world.device, world.size, local_ranks)
+    announce(world, local_ranks, found.device.name)
+    least_bytes = -world.maximum("reading its free memory", lambda: -found.device.memory_bytes)
+    if cluster is not None:
+        return Cluster.load(cluster)
+    return replace(found, device=replace(found.device, memory_bytes=least_bytes))
 
 
 def _decide(
-    model: nn.Module,
-    strategy: Strategy,
-    example: Callable[[], Trace | None],
-    cluster: Cluster | str | os.PathLike[str] | None,
-    world: World,
-    passes: tuple[Pass, ...],
-    is_untraced: bool,
+    model: nn.Module, strategy: Strategy, traced: Trace | None, hardware: Cluster, world: World, passes: Sequence[Pass]
 ) -> Resolution:
-    """Rank 0 resolves the strategy for all, since free memory and example inputs may differ between ranks."""
+    """Rank 0 resolves the strategy for all, since example inputs may differ between ranks."""
 
-    def decide() -> tuple[int, Resolution] | None:
-        traced = example()
-        hardware = (
-            this_host(world.device, world.size, local_ranks(world.size)) if cluster is None else Cluster.load(cluster)
-        )
-        if world.rank and not world.is_rehearsal:
-            return None
+    def decide() -> tuple[int, Resolution]:
         program = traced.program if traced else skeleton(describe_parameters(model))
         return next(_SERIALS), resolve(strategy, program, hardware, passes)
 
-    decided = world.together("compiling", decide, is_untraced)[0]
-    assert decided
-    world.salt, resolution = decided
-    world.arrange(resolution.mesh)
+    world.salt, resolution = world.from_first("compiling", decide, traced is None)
+    if resolution.mesh != world.mesh:
+        world.arrange(resolution.mesh)
     return resolution
+
+
+def _fit(
+    model: nn.Module, resolution: Resolution, traced: Trace | None, world: World, passes: Sequence[Pass]
+) -> tuple[Agreement, list[Fitted], Program]:
+    """Run the passes within the memory budget. Under offload that also settles which chunks stay on the device."""
+    trainable = tuple(parameter.requires_grad for parameter in model.parameters())
+
+    def fit(resolution: Resolution) -> tuple[Agreement, list[Fitted], Program]:
+        with world.all_or_none("running the passes"):
+            agreement = Agreement(resolution, world, passes)
+            fitted = agreement.fit(lambda: traced.program, True, trainable, False) if traced else []
+            return agreement, fitted, _placement(model, agreement)
+
+    if not wants_residency(resolution):
+        return fit(resolution)
+    try:
+        agreement, fitted, _ = fit(resolution)
+    except StrategyError:
+        agreement, fitted, _ = fit(with_finest_chunks(resolution))
+    stages = [each.outcomes for each in fitted] or [_untraced(model, agreement)]
+    return fit(with_resident_chunks(agreement, stages))
 
 
 def _untraced(model: nn.Module, agreement: Agreement) -> list[Outcome]:
@@ -161,22 +170,10 @@ def _placement(model: nn.Module, agreement: Agreement) -> Program:
     costs = resolution.costs(placed)
     own_bytes = model_state(placed, costs.optimizer, world.index("shard")).total_bytes
     own_bytes += costs.paged_optimizer_bytes(placed)
-    needed_bytes = max(world.together("checking its memory budget", lambda: own_bytes))
+    needed_bytes = world.maximum("checking its memory budget", lambda: own_bytes)
     if resolution.strategy.memory_budget is not None and needed_bytes > agreement.budget_bytes:
         raise refusal(resolution.strategy, placed, agreement.budget_bytes, needed_bytes)
     return placed
-
-
-def _members(mesh: DeviceMesh | None) -> list[int] | None:
-    if mesh is None:
-        return None
-    members = mesh.mesh.flatten().tolist() if isinstance(mesh, DeviceMesh) else []
-    if not members or mesh.ndim > 3 or members != sorted(members) or dist.get_rank() not in members:
-        raise StrategyError(
-            "mesh must be a DeviceMesh of shape (dp,), (dp, tp) or (pp, dp, tp) that holds this rank, in "
-            "ascending order."
-        )
-    return members
 
 
 def _on_mesh(strategy: Strategy, mesh: DeviceMesh | None) -> Strategy:
@@ -233,27 +230,36 @@ def _check_model(model: Any) -> None:
     refuse_parameter_hooks(model)
 
 
-def _description(model: nn.Module, strategy: Strategy) -> dict[str, Any]:
+def _description(model: nn.Module, strategy: Strategy, attributes: dict[str, torch.Tensor]) -> dict[str, str]:
     described = {f"the strategy's {each.name}": repr(getattr(strategy, each.name)) for each in fields(strategy)}
     for position, each in enumerate(describe_parameters(model)):
         described[f"parameter {each.name}"] = (
             f"{list(each.shape)} {each.dtype} requires_grad={each.trainable} (number {position})"
         )
     described |= {f"buffer {name}": f"{list(each.shape)} {each.dtype}" for name, each in model.named_buffers()}
+    described |= {
+        f"tensor {name}": f"{list(each.shape)} {each.dtype} {each.layout}" for name, each in attributes.items()
+    }
     described |= {f"the device of {slot.name}": "meta" for slot in slots_of(model) if slot.tensor.is_meta}
     return described | {f"module {name or '(the model)'}": type(each).__name__ for name, each in model.named_modules()}
 
 
-def _require_same(descriptions: list[dict[str, Any]]) -> None:
-    first = descriptions[0]
-    for rank, other in enumerate(descriptions):
-        for subject in first | other:
-            if first.get(subject) != other.get(subject):
+def _require_same(described: dict[str, Any], world: World) -> None:
+    activity = "checking its model and strategy"
+    if world.is_same(activity, repr(sorted(described.items()))):
+        return
+    first = world.share(activity, described)
+
+    def compare() -> None:
+        for subject in first | described:
+            if first.get(subject) != described.get(subject):
                 raise OutOfStepError(
                     f"The ranks disagree about {subject}: {first.get(subject, 'absent')} on rank 0 but "
-                    f"{other.get(subject, 'absent')} on rank {rank}. "
+                    f"{described.get(subject, 'absent')} on rank {world.rank}. "
                     "Give every rank the same model, strategy and passes."
                 )
+
+    world.checked(activity, compare)
 
 
 def _make_folder(folder: Path) -> None:
@@ -285,7 +291,14 @@ def _trace_example(model: nn.Module, example_inputs: Any, strategy: Strategy, wo
     return traced
 
 
-def _take_over(model: nn.Module, placed: Program, world: World, stores: dict[str, Store], source: Source) -> Session:
+def _take_over(
+    model: nn.Module,
+    attributes: dict[str, torch.Tensor],
+    placed: Program,
+    world: World,
+    stores: dict[str, Store],
+    source: Source,
+) -> Session:
     partition = placed.partition
     assert partition
     if partition.imbalance > UNBALANCED and world.rank == 0:
@@ -294,6 +307,9 @@ def _take_over(model: nn.Module, placed: Program, world: World, stores: dict[str
             'With an elementwise optimizer such as AdamW, use partition="even".',
             stacklevel=3,
         )
+    with torch.no_grad():
+        for attribute in attributes.values():
+            copy_from_first_rank(attribute, world)
     weights = Weights(model, describe_parameters(model), placed, world, stores, source.whole)
     with torch.no_grad():
         for buffer in model.buffers():
