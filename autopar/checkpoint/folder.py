@@ -31,13 +31,18 @@ def writing(folder: Path) -> Iterator[None]:
         ) from error
 
 
-def begin(folder: Path) -> str:
+def begin(folder: Path, is_rehearsal: bool) -> str:
     """Clear what interrupted saves have left, and return the name of a new data folder."""
     with writing(folder):
         made = [each for each in (folder, *folder.parents) if not each.exists()]
         folder.mkdir(parents=True, exist_ok=True)
         for each in made:
             _sync_folder(each.parent)
+        if is_rehearsal and (folder / manifest.NAME).exists() and not manifest.read(folder).get("rehearsal"):
+            raise CheckpointError(
+                f"{folder} holds a real checkpoint, and a save under the fake process group has only one rank's "
+                "part. Save to another folder."
+            )
         try:
             _sweep(folder, manifest.read(folder)["data"] if (folder / manifest.NAME).exists() else None)
         except manifest.NewerFormat:
@@ -49,12 +54,13 @@ def begin(folder: Path) -> str:
     return name
 
 
-def commit(data: Path, contents: dict[str, Any], reports: list[dict[str, Any]]) -> None:
+def commit(data: Path, contents: dict[str, Any], records: dict[int, manifest.FileRecord]) -> None:
     folder, draft = data.parent, data / "manifest.new"
     with writing(folder):
-        manifest.check_files(data, [each["bytes"] for each in reports])
+        for rank, record in records.items():
+            manifest.open_data(data / manifest.data_file(rank), record.size_bytes).close()
         with draft.open("wb") as file:
-            file.write(manifest.assemble(data, contents, reports))
+            file.write(manifest.assemble(data, contents, records))
             file.flush()
             os.fsync(file.fileno())
         _sync_folder(data)

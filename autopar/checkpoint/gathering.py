@@ -12,23 +12,29 @@ from autopar.errors import CheckpointError
 from autopar.runtime.offload_store import release
 
 _CALLER = "full_optimizer_state_dict"
+_Share = tuple[dict[str, Any], dict[str, Any]]
+"""An optimizer's entry, and the shape and dtype of each tensor in it."""
 
 
 def gather_optimizer(model: Any, optimizer: Any, rank0_only: bool) -> dict[str, Any]:
     weights = arguments.weights_of(model, _CALLER)
     world, parts = weights.world, dict[str, Part]()
 
-    def describe() -> tuple[dict[str, Any], dict[str, Any]]:
+    def describe() -> _Share:
         if optimizer is None or isinstance(optimizer, list | tuple):
             raise CheckpointError(f"{_CALLER} takes one optimizer. Call it once for each.")
         weights.flush()
         entry = describe_optimizer(arguments.optimizers_of(optimizer, weights)[0], weights, "optimizer", parts)
         return entry, {key: (part.shape, part.dtype) for key, part in parts.items()}
 
-    shares = world.together(f"in {_CALLER}", describe)
-    entry, keeps = merge_entries([each for each, _ in shares]), world.rank == 0 or not rank0_only
+    def merge(left: _Share, right: _Share) -> _Share:
+        return merge_entries([left[0], right[0]]), left[1] | right[1]
+
+    merged = world.share(f"in {_CALLER}", world.reduce(f"in {_CALLER}", describe, merge))
+    assert merged
+    (entry, types), keeps = merged, world.rank == 0 or not rank0_only
     wholes = {}
-    for key, (shape, dtype) in {key: each for _, types in shares for key, each in types.items()}.items():
+    for key, (shape, dtype) in types.items():
         whole = torch.zeros(shape, dtype=dtype, device=world.device)
         for offsets, view in parts[key].pieces if key in parts else ():
             box(whole, offsets, view.shape).copy_(view)

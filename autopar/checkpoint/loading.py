@@ -1,4 +1,4 @@
-"""Load: rehearse the whole of it on every rank, checksums included, and only then change anything."""
+"""Load: rehearse the whole of it, with the checksums divided among the ranks, and only then change anything."""
 
 import copy
 import warnings
@@ -9,11 +9,11 @@ import torch
 
 from autopar.checkpoint import arguments, manifest, sources
 from autopar.checkpoint.background import wait_for_saves
+from autopar.checkpoint.catalogue import Catalogue
 from autopar.checkpoint.optimizer_state import OptimizerLoad
 from autopar.checkpoint.randomness import derived_seed, streams
 from autopar.checkpoint.rank_values import Heritage, fingerprint
 from autopar.checkpoint.saving import tensor_key
-from autopar.checkpoint.storage import ChunkReader
 from autopar.checkpoint.transfer import Reads
 from autopar.checkpoint.values import decode, dtype_name, encode
 from autopar.errors import CheckpointError
@@ -26,15 +26,16 @@ _SAME_MODEL = "Build the model as it was built for that checkpoint."
 def load_checkpoint(path: Any, model: Any, optimizer: Any, extra: Any) -> dict[str, Any]:
     load = _Load(model)
     world = load.world
-    world.together(_ACTIVITY, wait_for_saves)
-    if len(set(world.together(_ACTIVITY, lambda: load.rehearse(path, optimizer, extra)))) > 1:
+    world.checked(_ACTIVITY, wait_for_saves)
+    if not world.is_same(_ACTIVITY, world.checked(_ACTIVITY, lambda: load.rehearse(path, optimizer, extra))):
         raise CheckpointError(f"The ranks see different checkpoints; this one sees {path}. Load the same one on all.")
     try:
-        world.together(_ACTIVITY, load.restore_objects)
+        world.checked(_ACTIVITY, load.restore_objects)
     except Exception:
         load.take_back_objects()
         raise
-    world.together(_ACTIVITY, load.restore)
+    world.checked(_ACTIVITY, load.restore)
+    load.exchange_weights()
     return load.values
 
 
@@ -51,17 +52,17 @@ class _Load:
         self._objects = {name: each for name, each in extra.items() if sources.is_stateful(each)}
         self._earlier = {name: sources.state_of(each) for name, each in self._objects.items()}
         buffers = sources.buffers(self._model)
-        self._where, self._reads = f"The checkpoint {folder}", Reads(ChunkReader(folder))
+        self._where, self._reads = f"The checkpoint {folder}", Reads(Catalogue(folder, self.world))
         saved = self._saved = self._reads.reader.manifest
         with manifest.interpreting(folder):
-            self._heritage = Heritage(saved["layout"], self.world)
+            self._heritage = Heritage(self._reads.reader, self.world)
             self._check_names(buffers, extra)
             self._request_weights(is_rehearsal=True)
             self._buffers = {name: self._value("buffers", name, each) for name, each in buffers.items()}
             self._states = {name: self._value("objects", name, each) for name, each in self._earlier.items()}
             self.values = {name: self._value("values", name, extra.get(name)) for name in saved["values"]}
             self._random = {
-                name: decode(self._heritage.own(each), self._reads.whole) for name, each in saved["random"].items()
+                name: decode(self._heritage.own("random", name), self._reads.whole) for name in saved["random"]
             }
             if optimizers and len(optimizers) != len(saved["optimizers"]):
                 raise CheckpointError(
@@ -77,6 +78,7 @@ class _Load:
                 f"{self._where} also has the state of {left}. Pass them in extra to restore it.", stacklevel=5
             )
         self._reads.run()
+        self._reads.check_share(("model/", "optimizer-") if optimizers else ("model/",))
         return saved["sha256"]
 
     def _check_names(self, buffers: dict[str, Any], extra: dict[str, Any]) -> None:
@@ -90,7 +92,7 @@ class _Load:
                 raise CheckpointError(f"{self._where} has {name} and {first} apart, not tied. {_SAME_MODEL}")
         for name, each in buffers.items():
             if isinstance(each, torch.Tensor) and name.rpartition(".")[2] != "_extra_state":
-                self._check_type(name, self._heritage.own_or_first(saved["buffers"][name])["tensor"], each)
+                self._check_type(name, self._heritage.own_or_first("buffers", name)["tensor"], each)
         for name in extra:
             section, kind = ("objects", "stateful object") if name in self._objects else ("values", "plain value")
             if name not in saved[section]:
@@ -109,20 +111,32 @@ class _Load:
                 * (shape == present.shape and torch.float32 in (dtype, present.dtype))
             )
 
+    def _exchanged(self) -> frozenset[int]:
+        """The parameters that every rank stores and one owns. Their owners read them, and send them to the others."""
+        segments = (each for each in self._weights.partition.segments if each.stage and not each.shards_masters)
+        return frozenset(index for each in segments for index in each.bucket.parameters)
+
     def _request_weights(self, is_rehearsal: bool) -> None:
-        for index, parameter in enumerate(self._weights.parameters):
-            name, local = self._weights.described[index].name, self._weights.local(index)
+        weights, exchanged = self._weights, self._exchanged()
+        for index, parameter in enumerate(weights.parameters):
+            name = weights.described[index].name
             key = self._saved["parameters"][name]
             self._check_type(name, key, parameter)
+            local = weights.owned(index) if index in exchanged else weights.local(index)
             target = torch.empty(local.shape, dtype=local.dtype, device="meta") if is_rehearsal else local
-            self._reads.into(key, target, parameter.shard.placement if isinstance(parameter, ShardedTensor) else None)
+            self._reads.into(key, target, weights.ownership[index])
+
+    def exchange_weights(self) -> None:
+        if exchanged := self._exchanged():
+            self._model._engine.session.complete.exchange_weights(exchanged)
+            self._weights.flush()
 
     def _value(self, section: str, name: str, present: Any) -> Any:
         """Where `present` has a sharded tensor, the saved one is loaded sharded alike."""
         likes: dict[str, torch.Tensor] = {}
         if present is not None:
             encode(present, tensor_key(section, name), likes)
-        return decode(self._heritage.own_or_first(self._saved[section][name]), partial(self._tensor, likes))
+        return decode(self._heritage.own_or_first(section, name), partial(self._tensor, likes))
 
     def _tensor(self, likes: dict[str, torch.Tensor], key: str) -> torch.Tensor:
         if not isinstance(like := likes.get(key), ShardedTensor):
@@ -134,8 +148,11 @@ class _Load:
     def restore_objects(self) -> None:
         """Before the weights, since only an object's own `load_state_dict` knows whether a state fits it."""
         for name, each in self._objects.items():
-            entry = self._saved["objects"][name]
-            if self.world.rank == 0 and self._heritage.differs(entry) and not self._heritage.has_same_replicas:
+            if (
+                self.world.rank == 0
+                and self._heritage.differs("objects", name)
+                and not self._heritage.has_same_replicas
+            ):
                 warnings.warn(
                     f"extra[{name!r}] differed between the {self._saved['layout']['dp']} data-parallel ranks that "
                     f"saved it. Now there are {self.world.mesh.size('dp')}, and all get rank 0's state.",
@@ -170,7 +187,7 @@ class _Load:
         for name, stream in streams(self.world.device).items():
             if name not in self._random:
                 continue  # It was saved on another kind of device.
-            if self._heritage.is_new and self._heritage.differs(self._saved["random"][name]):
+            if self._heritage.is_new and self._heritage.differs("random", name):
                 stream.seed(derived_seed(fingerprint(self._random[name], name), self._heritage.replica))
             else:
                 stream.set(self._random[name])

@@ -3,23 +3,33 @@
 import hashlib
 import json
 import math
+import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, NamedTuple
 
 from autopar.errors import AutoparError, CheckpointError
 
 NAME = "autopar-checkpoint.json"
 FORMAT = "autopar-checkpoint"
-VERSION = 1
+VERSION = 2
+VALUE_SECTIONS = ("buffers", "objects", "values", "random")
 DATA_FOLDER = re.compile(r"autopar-data-[0-9a-f]{16}")
 
 
 class NewerFormat(CheckpointError):
     """A later release wrote the checkpoint."""
+
+
+class FileRecord(NamedTuple):
+    """What the manifest says of a rank's file, which ends with an index of its chunks and its rank's own values."""
+
+    size_bytes: int
+    index_start: int
+    index_crc32: int
 
 
 def data_file(rank: int) -> str:
@@ -31,25 +41,14 @@ def digest(tree: Any) -> str:
     return hashlib.sha256(json.dumps(tree, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
 
-def assemble(data: Path, contents: dict[str, Any], reports: list[dict[str, Any]]) -> bytes:
-    """The file's text, from what was saved and each rank's report of where it wrote its chunks."""
-    tensors: dict[str, Any] = {}
-    for report in reports:
-        for key, entry in report["tensors"].items():
-            merged = tensors.setdefault(key, entry | {"chunks": []})
-            if (merged["shape"], merged["dtype"]) != (entry["shape"], entry["dtype"]):
-                raise CheckpointError(f"The ranks disagree on the shape or dtype of {key}. Save the same objects.")
-            merged["chunks"] += entry["chunks"]
-    for key, entry in tensors.items():
-        if not is_covered(entry):
-            raise CheckpointError(f"The ranks' parts of {key} do not make one tensor. Save the same objects on all.")
-    body = {"format": FORMAT, "version": VERSION, "byte_order": sys.byteorder, "data": data.name}
-    body |= {"file_bytes": [each["bytes"] for each in reports], **contents, "tensors": tensors}
+def assemble(data: Path, contents: dict[str, Any], records: Mapping[int, FileRecord]) -> bytes:
+    """The file's text. Only a rehearsal lacks the record of some rank."""
+    files = [records.get(rank, FileRecord(0, 0, 0)) for rank in range(math.prod(contents["layout"].values()))]
+    body: dict[str, Any] = {"format": FORMAT, "version": VERSION, "byte_order": sys.byteorder, "data": data.name}
+    body["file_bytes"] = [each.size_bytes for each in files]
+    body["indices"] = [[each.index_start, each.index_crc32] for each in files]
+    body |= contents
     return json.dumps(body | {"sha256": digest(body)}).encode() + b"\n"
-
-
-def is_covered(entry: dict[str, Any]) -> bool:
-    return sum(math.prod(chunk["sizes"]) for chunk in entry["chunks"]) == math.prod(entry["shape"])
 
 
 def damaged(file: Path, how: str) -> CheckpointError:
@@ -95,10 +94,14 @@ def read(folder: Path) -> dict[str, Any]:
     return body
 
 
-def check_files(data: Path, file_bytes: list[int]) -> None:
-    for rank, expected in enumerate(file_bytes):
-        file = data / data_file(rank)
-        if not file.is_file():
-            raise damaged(file, "is missing")
-        if (size := file.stat().st_size) != expected:
-            raise damaged(file, f"is {'truncated' if size < expected else 'too long'}: {size} bytes, not {expected}")
+def open_data(file: Path, expected_bytes: int) -> BinaryIO:
+    """A network file system answers `stat` from its cache, but asks the server when a file is opened."""
+    try:
+        stream = file.open("rb")
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
+        raise damaged(file, "is missing") from None
+    if (size := os.fstat(stream.fileno()).st_size) != expected_bytes:
+        stream.close()
+        how = "truncated" if size < expected_bytes else "too long"
+        raise damaged(file, f"is {how}: {size} bytes, not {expected_bytes}")
+    return stream

@@ -1,10 +1,11 @@
-"""Values of which each rank has its own: buffers, random state and `extra`. Equal ones are stored once."""
+"""Values of which each rank has its own: buffers, random state and `extra`. Those equal to rank 0's are stored once."""
 
 import hashlib
 from typing import Any
 
 import torch
 
+from autopar.checkpoint.catalogue import Catalogue
 from autopar.checkpoint.manifest import digest
 from autopar.checkpoint.pieces import Part, raw_bytes, whole_part, written_part
 from autopar.checkpoint.values import encode
@@ -26,26 +27,28 @@ def fingerprint(value: Any, key: str) -> str:
     return code.hexdigest()[:32]
 
 
-def describe_value(value: Any, key: str, fingerprints: list[str], rank: int, parts: dict[str, Part]) -> Any:
-    """The value's JSON form if this rank is the first that has it. What it writes is added to `parts`."""
-    source, tensors = fingerprints.index(fingerprints[rank]), dict[str, torch.Tensor]()
-    tree = encode(value, f"rank-{source}/{key}" if source else key, tensors)
+def describe_first_value(value: Any, key: str, leads: bool, parts: dict[str, Part]) -> Any:
+    """The JSON form of a value that equals rank 0's. What this rank writes of it is added to `parts`."""
+    tensors: dict[str, torch.Tensor] = {}
+    tree = encode(value, key, tensors)
     for name, tensor in tensors.items():
         if isinstance(tensor, ShardedTensor):
-            if len(set(fingerprints)) > 1:
-                raise CheckpointError(
-                    f"{key} holds sharded tensors beside values that differ between ranks. Make those two entries."
-                )
             parts[name] = written_part(tensor.shard.local, tensor.shard.placement)
-        elif source == rank:
+        elif leads:
             parts[name] = whole_part(tensor)
-    return tree if source == rank else None
+    return tree
 
 
-def merge_values(fingerprints: list[str], trees: list[Any]) -> dict[str, Any]:
-    distinct = list(dict.fromkeys(fingerprints))
-    entry: dict[str, Any] = {"values": [trees[fingerprints.index(each)] for each in distinct]}
-    return entry | ({"by_rank": [distinct.index(each) for each in fingerprints]} if distinct[1:] else {})
+def describe_own_value(value: Any, key: str, rank: int, parts: dict[str, Part]) -> Any:
+    """The same for one that differs from rank 0's."""
+    tensors: dict[str, torch.Tensor] = {}
+    tree = encode(value, f"rank-{rank}/{key}", tensors)
+    if any(isinstance(each, ShardedTensor) for each in tensors.values()):
+        raise CheckpointError(
+            f"{key} holds sharded tensors beside values that differ between ranks. Make those two entries."
+        )
+    parts.update({name: whole_part(tensor) for name, tensor in tensors.items()})
+    return tree
 
 
 def describe_layout(mesh: Mesh) -> dict[str, int]:
@@ -55,20 +58,21 @@ def describe_layout(mesh: Mesh) -> dict[str, int]:
 class Heritage:
     """Whose saved values this rank takes: its own on the same layout, and otherwise its replica's first rank's."""
 
-    def __init__(self, layout: dict[str, int], world: World) -> None:
-        self._layout, self.replica = layout, world.index("dp")
+    def __init__(self, catalogue: Catalogue, world: World) -> None:
+        layout = catalogue.manifest["layout"]
+        self._catalogue, self.replica = catalogue, world.index("dp")
         self.is_new = self.replica >= layout["dp"]
         self.has_same_replicas = layout["dp"] == world.mesh.size("dp")
         is_same = layout == describe_layout(world.mesh)
         self._source = world.rank if is_same else 0 if self.is_new else self.replica * layout["tp"]
 
-    def own(self, entry: dict[str, Any]) -> Any:
-        return entry["values"][entry["by_rank"][self._source] if "by_rank" in entry else 0]
+    def own(self, section: str, name: str) -> Any:
+        return self._catalogue.value(section, name, self._source)
 
-    def own_or_first(self, entry: dict[str, Any]) -> Any:
+    def own_or_first(self, section: str, name: str) -> Any:
         """With another number of replicas no rank continues an old one, so all start from rank 0's."""
-        return self.own(entry) if self.has_same_replicas else entry["values"][0]
+        return self._catalogue.value(section, name, self._source if self.has_same_replicas else 0)
 
-    def differs(self, entry: dict[str, Any]) -> bool:
+    def differs(self, section: str, name: str) -> bool:
         """Whether the saved replicas had different values."""
-        return len(set(entry.get("by_rank", ())[: self._layout["dp"] * self._layout["tp"] : self._layout["tp"]])) > 1
+        return self._catalogue.manifest[section][name]["differs"]

@@ -1,11 +1,13 @@
 """Distributed Checkpoint's storage for our format: raw chunks with checksums, and no pickle."""
 
+import json
 import math
 import os
 import zlib
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from torch.distributed.checkpoint.metadata import (
@@ -19,8 +21,9 @@ from torch.distributed.checkpoint.storage import StorageReader, StorageWriter, W
 from torch.futures import Future
 
 from autopar.checkpoint import manifest
-from autopar.checkpoint.pieces import box, raw_bytes
-from autopar.checkpoint.values import DTYPES, dtype_name
+from autopar.checkpoint.catalogue import Catalogue, Chunk
+from autopar.checkpoint.pieces import Piece, box, raw_bytes
+from autopar.checkpoint.values import dtype_name
 from autopar.runtime.offload_store import release
 
 
@@ -43,13 +46,15 @@ class _OneRank:
 
 
 class ChunkWriter(_OneRank, StorageWriter):
-    """Writes one rank's file. Afterwards `report` says what lies where in it."""
+    """Writes one rank's file: its chunks, and then their index with the rank's own `values`."""
 
-    def __init__(self, data: Path, rank: int) -> None:
-        self._file, self._rank = data / manifest.data_file(rank), rank
+    record: manifest.FileRecord
+
+    def __init__(self, data: Path, rank: int, values: dict[str, Any]) -> None:
+        self._file, self._rank, self._values = data / manifest.data_file(rank), rank, values
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
-        self.report: dict[str, Any] = {}
+        """The constructor was given all that it needs."""
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
         results = []
@@ -62,72 +67,71 @@ class ChunkWriter(_OneRank, StorageWriter):
                 record |= {"start": file.tell(), "crc32": zlib.crc32(data)}
                 results.append(WriteResult(item.index, file.write(data), record))
                 release(view)
-            file.flush()
-            os.fsync(file.fileno())
         return _finished(results)
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
         tensors: dict[str, Any] = {
             key: {"shape": list(each.size), "dtype": dtype_name(each.properties.dtype), "chunks": []}
             for key, each in metadata.state_dict_metadata.items()
-            if isinstance(each, TensorStorageMetadata)
+            if isinstance(each, TensorStorageMetadata) and (each.chunks or not each.size.numel())
         }
         for result in results[0]:
             tensors[result.index.fqn]["chunks"].append(result.storage_data)
-        self.report = {"bytes": sum(each.size_in_bytes for each in results[0]), "tensors": tensors}
+        index = json.dumps({"tensors": tensors, "values": self._values}).encode()
+        with self._file.open("ab") as file:
+            start = file.tell()
+            file.write(index)
+            file.flush()
+            os.fsync(file.fileno())
+        self.record = manifest.FileRecord(start + len(index), start, zlib.crc32(index))
 
 
 class ChunkReader(_OneRank, StorageReader):
-    """Reads one chunk at a time and checks it. Into tensors on the meta device, it only checks."""
+    """Reads the chunks that overlap `pieces`, one at a time, and checks them. A piece on the meta device reads none."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.manifest = folder, manifest.read(folder)
-        self._data, self._tensors = folder / self.manifest["data"], {}
-        with manifest.interpreting(folder):
-            manifest.check_files(self._data, self.manifest["file_bytes"])
-            for key, entry in self.manifest["tensors"].items():
-                if not manifest.is_covered(entry):
-                    raise manifest.damaged(folder / manifest.NAME, f"lists only a part of {key}")
-                chunks = [
-                    ChunkStorageMetadata(torch.Size(each["offsets"]), torch.Size(each["sizes"]))
-                    for each in entry["chunks"]
-                ]
-                properties = TensorProperties(DTYPES[entry["dtype"]])
-                self._tensors[key] = TensorStorageMetadata(properties, torch.Size(entry["shape"]), chunks)
-
-    def describe(self, key: str) -> tuple[tuple[int, ...], torch.dtype]:
-        return tuple(self._tensors[key].size), self._tensors[key].properties.dtype
+    def __init__(self, catalogue: Catalogue, pieces: Mapping[str, Sequence[Piece]]) -> None:
+        self._catalogue = catalogue
+        self._chunks = {key: catalogue.chunks_for(key, each) for key, each in pieces.items()}
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
-        return Metadata(dict(self._tensors))
+        tensors: dict[str, Any] = {}
+        for key, chunks in self._chunks.items():
+            shape, dtype = self._catalogue.describe(key)
+            boxes = [ChunkStorageMetadata(torch.Size(each["offsets"]), torch.Size(each["sizes"])) for each in chunks]
+            tensors[key] = TensorStorageMetadata(TensorProperties(dtype), torch.Size(shape), boxes)
+        return Metadata(tensors)
 
     def set_up_storage_reader(self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
-        """The constructor has read and checked the manifest."""
+        """The constructor has found the chunks."""
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
-        by_chunk = defaultdict(list)
+        by_file: dict[int, dict[Any, list[Any]]] = defaultdict(lambda: defaultdict(list))
         for item in plan.items:
-            by_chunk[item.storage_index.fqn, item.storage_index.index].append(item)
-        for (key, index), items in by_chunk.items():
-            chunk = self._read(key, self.manifest["tensors"][key]["chunks"][index])
-            for item in items:
-                target = planner.resolve_tensor(item).detach()
-                if not target.is_meta:
-                    target.copy_(box(chunk, item.storage_offsets, item.lengths))
-                    planner.commit_tensor(item, target)
+            key, number = item.storage_index.fqn, item.storage_index.index
+            assert number is not None
+            by_file[self._chunks[key][number]["file"]][key, number].append(item)
+        for file, by_chunk in by_file.items():
+            with self._catalogue.open(file) as stream:
+                for (key, number), items in by_chunk.items():
+                    targets = [(item, planner.resolve_tensor(item).detach()) for item in items]
+                    if targets := [(item, target) for item, target in targets if not target.is_meta]:
+                        chunk = read_chunk(self._catalogue, stream, key, self._chunks[key][number])
+                    for item, target in targets:
+                        target.copy_(box(chunk, item.storage_offsets, item.lengths))
+                        planner.commit_tensor(item, target)
         return _finished(None)
 
-    def _read(self, key: str, record: dict[str, Any]) -> torch.Tensor:
-        path, (_, dtype) = self._data / manifest.data_file(record["file"]), self.describe(key)
-        size = math.prod(record["sizes"]) * dtype.itemsize
-        if not 0 <= record["start"] <= self.manifest["file_bytes"][record["file"]] - size:
-            raise manifest.damaged(self.folder / manifest.NAME, f"places {key} outside its file")
-        data = torch.empty(size, dtype=torch.uint8, device="cpu")
-        with path.open("rb") as file:
-            file.seek(record["start"])
-            if file.readinto(data.numpy()) != size or zlib.crc32(data.numpy()) != record["crc32"]:
-                raise manifest.damaged(path, f"is corrupted: the checksum of {key} is wrong")
-        return data.view(dtype).view(record["sizes"])
+
+def read_chunk(catalogue: Catalogue, stream: BinaryIO, key: str, chunk: Chunk) -> torch.Tensor:
+    _, dtype = catalogue.describe(key)
+    size = math.prod(chunk["sizes"]) * dtype.itemsize
+    if not 0 <= chunk["start"] <= catalogue.manifest["file_bytes"][chunk["file"]] - size:
+        raise manifest.damaged(catalogue.folder / manifest.NAME, f"places {key} outside its file")
+    data = torch.empty(size, dtype=torch.uint8, device="cpu")
+    stream.seek(chunk["start"])
+    if stream.readinto(data.numpy()) != size or zlib.crc32(data.numpy()) != chunk["crc32"]:  # type: ignore[attr-defined]
+        raise manifest.damaged(catalogue.path(chunk["file"]), f"is corrupted: the checksum of {key} is wrong")
+    return data.view(dtype).view(chunk["sizes"])
 
 
 def _finished(result: Any) -> Future[Any]:

@@ -23,8 +23,9 @@ from torch.distributed.checkpoint.planner import ReadItem, TensorWriteData, Writ
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from autopar.checkpoint import folder, manifest
+from autopar.checkpoint.catalogue import Catalogue
 from autopar.checkpoint.pieces import Part, Piece, bounded, box, placed_part, whole_part
-from autopar.checkpoint.storage import ChunkReader, ChunkWriter
+from autopar.checkpoint.storage import ChunkReader, ChunkWriter, read_chunk
 from autopar.runtime.offload_store import release
 from autopar.runtime.placement import Placement
 
@@ -32,18 +33,18 @@ CHUNK_BYTES = 16 * 2**20
 """A chunk is copied and checked whole, so this bounds the memory that a transfer adds."""
 
 
-def write_parts(data: Path, rank: int, parts: dict[str, Part]) -> dict[str, Any]:
-    """Write this rank's file, and return its report for the manifest."""
-    writer = ChunkWriter(data, rank)
+def write_parts(data: Path, rank: int, parts: dict[str, Part], values: dict[str, Any]) -> manifest.FileRecord:
+    """Write this rank's file. `values` are the JSON forms of those that differ from rank 0's."""
+    writer = ChunkWriter(data, rank, values)
     with folder.writing(data.parent):
         _alone(dcp.save, parts, storage_writer=writer, planner=_SavePlanner())
-    return writer.report
+    return writer.record
 
 
 class Reads:
     """The tensors that are to be filled from a checkpoint."""
 
-    def __init__(self, reader: ChunkReader) -> None:
+    def __init__(self, reader: Catalogue) -> None:
         self.reader = reader
         self._pieces: dict[str, list[Piece]] = {}
 
@@ -59,7 +60,16 @@ class Reads:
     def run(self) -> None:
         pieces, self._pieces = self._pieces, {}
         with manifest.interpreting(self.reader.folder), torch.no_grad():
-            _alone(dcp.load, pieces, storage_reader=self.reader, planner=_LoadPlanner())
+            _alone(dcp.load, pieces, storage_reader=ChunkReader(self.reader, pieces), planner=_LoadPlanner())
+
+    def check_share(self, prefixes: tuple[str, ...]) -> None:
+        """Check this rank's share of the tensors whose keys start so. Together the ranks read each byte once."""
+        with manifest.interpreting(self.reader.folder):
+            for file, chunks in self.reader.share_to_check():
+                with self.reader.open(file) as stream:
+                    for key, chunk in chunks:
+                        if key.startswith(prefixes):
+                            read_chunk(self.reader, stream, key, chunk)
 
 
 def _alone(call: Callable[..., Any], state: dict[str, Any], **options: Any) -> None:

@@ -80,9 +80,13 @@ def data(folder):
 
 
 def flip_a_bit_of(folder, key):
-    (chunk,) = json.loads((folder / manifest.NAME).read_text())["tensors"][key]["chunks"]
+    """Of the file's index, if there is no key."""
+    ((start, _),) = json.loads((folder / manifest.NAME).read_text())["indices"]
     content = bytearray(data(folder).read_bytes())
-    content[chunk["start"]] ^= 1
+    if key:
+        (chunk,) = json.loads(content[start:])["tensors"][key]["chunks"]
+        start = chunk["start"]
+    content[start] ^= 1
     data(folder).write_bytes(content)
 
 
@@ -91,9 +95,10 @@ DAMAGE = {
     r"rank-0\.bin is missing": lambda folder: data(folder).unlink(),
     "checksum of model/layers.1.down.bias": lambda folder: flip_a_bit_of(folder, "model/layers.1.down.bias"),
     "checksum of optimizer-0/state/gain": lambda folder: flip_a_bit_of(folder, "optimizer-0/state/gain/exp_avg"),
+    "checksum of its index": lambda folder: flip_a_bit_of(folder, None),
     "json is truncated": lambda folder: (folder / manifest.NAME).write_text('{"format": "autop'),
     "json is corrupted": lambda folder: edit_manifest(folder, "0.999", "0.998"),
-    "version 2.*Upgrade": lambda folder: edit_manifest(folder, '"version": 1', '"version": 2'),
+    "version 3.*Upgrade": lambda folder: edit_manifest(folder, '"version": 2', '"version": 3'),
     "no complete checkpoint": lambda folder: (folder / manifest.NAME).unlink(),
 }
 
@@ -157,8 +162,8 @@ def test_save_clears_its_own_leftovers_and_nothing_else(trained, saved):
     trained.save(saved)
     assert [each.read_text() for each in foreign] == ["kept"] * 3
     assert len(list(saved.glob("*/*.bin"))) == 1
-    edit_manifest(saved, '"version": 1', '"version": 2')
-    with pytest.raises(autopar.AutoparError, match="version 2"):
+    edit_manifest(saved, '"version": 2', '"version": 3')
+    with pytest.raises(autopar.AutoparError, match="version 3"):
         trained.save(saved)
 
 
