@@ -88,16 +88,18 @@ class Agreement:
             return replace(self.resolution.settled, schedule=mine[0].program.schedule), decisions
 
         def adopt() -> int:
-            if agreed[0] != proposals[self.world.rank][0]:
+            if agreed[0] != own[0]:
                 mine.append(self._run(traced(), kind, accumulating))
             return mine[-1].profile.peak_bytes
 
-        proposals = self.world.together("compiling its first call of this kind", propose, kind)
+        world, activity = self.world, "compiling its first call of this kind"
+        own = world.checked(activity, propose, kind)
         # A trace without a backward has no gradient buckets to offer, nor a schedule for one that has.
-        training = [rank for rank, each in enumerate(proposals) if each[0].schedule and each[0].schedule.gradients]
-        peers = self.world.peers("stage")
-        agreed = self._schedules[kind] = proposals[next((rank for rank in training if rank in peers), peers[0])]
-        needed_bytes = max(self.world.together("adopting the agreed collectives", adopt))
+        trains = bool(own[0].schedule and own[0].schedule.gradients)
+        training = world.maximum(activity, lambda: trains)
+        _, first = world.maximum(activity, lambda: (trains, -world.rank), "stage")
+        agreed = self._schedules[kind] = world.share(activity, own, -first, "stage")
+        needed_bytes = world.maximum("adopting the agreed collectives", adopt)
         if needed_bytes > self.budget_bytes or (not training and isinstance(kind, tuple) and kind[0]):
             del self._schedules[kind]
         return mine[-1], needed_bytes

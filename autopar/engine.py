@@ -60,6 +60,7 @@ class Engine:
         session.latest = session.complete = Executable(
             self.resolution.run_passes(everything, *place)[-1].program, session
         )
+        self.world.roll_call("about to exchange its working copies")
         session.refresh_working_copies()
         session.graphs.clear()
 

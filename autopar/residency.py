@@ -68,7 +68,7 @@ def with_resident_chunks(agreement: Agreement, stages: list[list[Outcome]]) -> R
     def most() -> int:
         return len(order) if fits(len(order)) else bisect_left(range(1, len(order)), True, key=lambda n: not fits(n))
 
-    count = min(agreement.world.together("choosing what to offload", most))
+    count = -agreement.world.maximum("choosing what to offload", lambda: -most())
     return replace(resolution, settled=replace(settled, partition=_keeping(settled.partition, order[:count])))
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from autopar.compiler import compile, joined_world
+from autopar.compiler import compile
 from autopar.cost_models.hardware import Cluster
 from autopar.errors import AutoparError
 from autopar.loading.files import catalogue, locate, read_json
@@ -20,6 +20,7 @@ from autopar.loading.matching import broken_ties, entries_for
 from autopar.model_loading import usual_model_class
 from autopar.parallel_module import ParallelModule
 from autopar.passes.user_pass.definition import Pass
+from autopar.runtime.joining import joined_world
 from autopar.strategy import Planned, Strategy
 
 _CONFIG, _GENERATION_CONFIG = "config.json", "generation_config.json"
@@ -34,6 +35,7 @@ def from_pretrained(
     dtype: torch.dtype | str | None = None,
     example_inputs: Any = None,
     cluster: Cluster | str | os.PathLike[str] | None = None,
+    device: torch.device | str | int | None = None,
     mesh: DeviceMesh | None = None,
     dump_dir: str | os.PathLike[str] | None = None,
     passes: Sequence[Pass] = (),
@@ -46,7 +48,7 @@ def from_pretrained(
     default the checkpoint's. The keywords of `compile` mean the same here, and all others replace values of the config.
     As in transformers, the model comes back in eval mode.
     """
-    world = joined_world(None, mesh, timeout)
+    world = joined_world(device, mesh, timeout)
     built: list[nn.Module] = []
 
     def read() -> Any:
@@ -67,6 +69,7 @@ def from_pretrained(
         weights=folder,
         example_inputs=example_inputs,
         cluster=cluster,
+        device=world.device,
         mesh=mesh,
         dump_dir=dump_dir,
         passes=passes,

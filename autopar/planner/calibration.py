@@ -1,6 +1,5 @@
 """Measure the machines at hand. Ranks share cores, memory and links in training, so all of them work at once here."""
 
-import os
 import statistics
 import tempfile
 import time
@@ -17,7 +16,9 @@ from autopar.cost_models.hardware import Cluster, Link, this_host
 from autopar.errors import AutoparError
 from autopar.ir.mesh import Axis, Mesh
 from autopar.runtime import transport
-from autopar.runtime.world import World, join, local_ranks
+from autopar.runtime.joining import count_local_ranks, joined_world
+from autopar.runtime.launchers import find_launch
+from autopar.runtime.world import World
 from autopar.verification.launch import run_on_ranks
 
 Progress = Callable[[str], None]
@@ -31,7 +32,7 @@ def calibrate_cluster(ranks: int | None = None, progress: Progress = lambda _: N
 
     Each figure is timed for about `seconds`. In a job every rank calls this, and rank 0 hears of the progress.
     """
-    in_job = dist.is_initialized() or ("RANK" in os.environ and "WORLD_SIZE" in os.environ)
+    in_job = dist.is_initialized() or find_launch() is not None
     if in_job and ranks is not None:
         raise AutoparError(f"--ranks {ranks} starts ranks of its own, but this is already a job. Leave it out.")
     if in_job or (ranks is None and torch.cuda.is_available()):
@@ -63,8 +64,9 @@ def _append_line(path: Path, line: str) -> None:
 
 def measure(progress: Progress, seconds: float, device: torch.device | None = None) -> Cluster:
     """On every rank of the process group, if there is one. A link that no two ranks share keeps typical figures."""
-    world = World(join(device, _DEADLINE_SECONDS), _DEADLINE_SECONDS)
-    counts = world.together("counting its node's ranks", lambda: local_ranks(world.size))
+    world = joined_world(device, None, _DEADLINE_SECONDS)
+    local_ranks = count_local_ranks(world)
+    counts = world.together("counting its node's ranks", lambda: local_ranks)
     per_node = counts[0]
     if len(set(counts)) > 1 or world.size % per_node:
         raise AutoparError(f"The nodes have {sorted(set(counts))} of {world.size} ranks. Start as many on each.")
