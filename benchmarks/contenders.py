@@ -21,7 +21,7 @@ from torch.distributed.tensor.parallel import (
     parallelize_module,
 )
 from torch.nn.parallel import DistributedDataParallel
-from workload import LEARNING_RATE, Shape, build_batch, build_optimizer
+from workload import LEARNING_RATE, Batch, Workload, build_optimizer
 
 
 @dataclass
@@ -31,8 +31,8 @@ class Trainer:
     model: nn.Module
     optimizer: torch.optim.Optimizer
 
-    def step(self, batch: Tensor) -> float:
-        loss = self.model(input_ids=batch, labels=batch).loss
+    def step(self, batch: Batch) -> float:
+        loss = self.model(**batch).loss
         self.update(loss)
         return loss.item()
 
@@ -63,7 +63,7 @@ class DeepSpeedTrainer(Trainer):
 
 
 class DTensorTrainer(Trainer):
-    def step(self, batch: Tensor) -> float:
+    def step(self, batch: Batch) -> float:
         with loss_parallel():  # the logits stay split, as autopar's do
             return super().step(batch)
 
@@ -155,11 +155,10 @@ def with_deepspeed(model: nn.Module, *, stage: int) -> Trainer:
     return DeepSpeedTrainer(engine, optimizer)
 
 
-def with_autopar(model: nn.Module, example: Tensor | None = None, **strategy: Any) -> Trainer:
+def with_autopar(model: nn.Module, example: Batch | None = None, **strategy: Any) -> Trainer:
     import autopar
 
-    inputs = None if example is None else {"input_ids": example, "labels": example}
-    model = autopar.compile(model, autopar.Strategy(**strategy), example_inputs=inputs)
+    model = autopar.compile(model, autopar.Strategy(**strategy), example_inputs=example)
     return AutoparTrainer(model, build_optimizer(model.parameters()))
 
 
@@ -173,9 +172,9 @@ class Contender:
     tensor_parallel: bool = False
     needs_example: bool = False  # `prepare` also takes a batch
 
-    def batch(self, shape: Shape) -> Tensor:
+    def batch(self, workload: Workload) -> Batch:
         """Tensor-parallel ranks work together on rank 0's batch."""
-        return build_batch(shape, 0 if self.tensor_parallel else dist.get_rank())
+        return workload.batch(0 if self.tensor_parallel else dist.get_rank())
 
     @property
     def installed(self) -> bool:

@@ -1,10 +1,10 @@
 """Race autopar against data- and tensor-parallel systems on a small Llama, on two CPU ranks of one thread.
 
 python benchmarks/race.py
-python benchmarks/race.py --only local fsdp2 autopar-2 --shape 1x128 --rounds 20
+python benchmarks/race.py --only local fsdp2 autopar-2 --workload short --rounds 20
 
 The tables go to standard output and progress to standard error. The exit status is 1 if the losses disagree.
-All contenders of a shape are in memory together, about 1 GiB each. Use --only on a smaller machine.
+All contenders of a workload are in memory together, about 1 GiB each. Use --only on a smaller machine.
 """
 
 import argparse
@@ -13,7 +13,7 @@ import os
 import platform
 import re
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -22,10 +22,9 @@ from contenders import BASELINE, CONTENDERS
 from launch import MALLOC_SETTINGS, run_on_ranks
 from report import diverged, results_table, speedup_table
 from turns import WARMUP_STEPS, Measurement, merge_ranks, take_turns
-from workload import Shape
+from workload import WORKLOADS, Shape, Workload
 
 RANKS = 2
-SHAPES = [Shape(1, 128), Shape(2, 256)]
 SHARED_BATCH = " At tp=2 both ranks work on one such batch, so a step has half the tokens and another loss."
 
 
@@ -39,7 +38,8 @@ def parse_shape(text: str) -> Shape:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, metavar="NAME", help="any of: %(choices)s")
-    parser.add_argument("--shape", nargs="+", type=parse_shape, default=SHAPES, help="per rank (default: 1x128 2x256)")
+    parser.add_argument("--workload", nargs="+", choices=WORKLOADS, help="(default: all)")
+    parser.add_argument("--shape", nargs="+", type=parse_shape, help="other batches per rank, such as 1x128")
     parser.add_argument("--rounds", type=int, help="timed steps each (default: 5, or 3 above 128 tokens)")
     parser.add_argument("--malloc", choices=MALLOC_SETTINGS, default="tuned", help="glibc's settings (default: tuned)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every measurement to this file")
@@ -51,8 +51,15 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def race(names: list[str], shape: Shape, rounds: int, malloc: str) -> dict[str, Measurement]:
-    per_rank = run_on_ranks(partial(take_turns, names, shape, rounds), ranks=RANKS, malloc=malloc)
+def chosen_workloads(arguments: argparse.Namespace) -> list[Workload]:
+    if not arguments.shape:
+        return [WORKLOADS[name] for name in arguments.workload or WORKLOADS]
+    named = [WORKLOADS[name] for name in arguments.workload or ["short"]]
+    return [replace(workload, shape=shape) for workload in named for shape in arguments.shape]
+
+
+def race(names: list[str], workload: Workload, rounds: int, malloc: str) -> dict[str, Measurement]:
+    per_rank = run_on_ranks(partial(take_turns, names, workload, rounds), ranks=RANKS, malloc=malloc)
     return {name: merge_ranks([results[name] for results in per_rank]) for name in names}
 
 
@@ -72,12 +79,13 @@ def main() -> None:
     print(setup, flush=True)
 
     races, wrong = {}, []
-    for shape in arguments.shape:
+    for workload in chosen_workloads(arguments):
+        shape = workload.shape
         rounds = arguments.rounds or (5 if shape.sequences * shape.length <= 128 else 3)
-        results = race(installed, shape, rounds, arguments.malloc) if installed else {}
-        wrong += [f"{name} at {shape}" for name in diverged(results)]
+        results = race(installed, workload, rounds, arguments.malloc) if installed else {}
+        wrong += [f"{name} at {workload}" for name in diverged(results)]
         sections = [
-            f"### {shape} tokens per rank",
+            f"### {workload}",
             results_table(names, results),
             f"Timed steps: {rounds}. The loss is that of step {WARMUP_STEPS + rounds}."
             + (" Without communication the ranks train apart, so that loss is its own." * (BASELINE.name in results))
@@ -87,7 +95,7 @@ def main() -> None:
         print("\n" + "\n\n".join(filter(None, sections)), flush=True)
 
         if arguments.json:
-            races[str(shape)] = {
+            races[str(workload)] = {
                 name: {"median_seconds": result.median_seconds, "loss": result.loss, **asdict(result)}
                 for name, result in results.items()
             }

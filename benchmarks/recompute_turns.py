@@ -17,7 +17,7 @@ from torch._dynamo import lookup_backend
 from torch._functorch import config as partitioner_config
 from torch.utils.checkpoint import checkpoint
 from turns import announce
-from workload import Shape, build_batch, build_llama
+from workload import Batch, Shape, build_batch, build_llama
 
 from autopar import AutoparError
 
@@ -68,7 +68,7 @@ def with_torch_compile(model: nn.Module, backend: str, budget: float) -> Trainer
     return without_communication(torch.compile(model, backend=compile_graph, fullgraph=True, dynamic=False))
 
 
-def warm_up(point: Point, prepare: Callable[[], Trainer], batch: Tensor) -> Trainer:
+def warm_up(point: Point, prepare: Callable[[], Trainer], batch: Batch) -> Trainer:
     """Take two untimed steps. The first compiles and creates optimizer state, and the second gives the memory."""
     gc.collect()
     with counting_on_all_threads():
@@ -77,7 +77,7 @@ def warm_up(point: Point, prepare: Callable[[], Trainer], batch: Tensor) -> Trai
         trainer.step(batch)
         gc.collect()
         resting_bytes, outputs = live_bytes(), []
-        forward_bytes = highest_total_bytes(lambda: outputs.append(trainer.model(input_ids=batch, labels=batch)))
+        forward_bytes = highest_total_bytes(lambda: outputs.append(trainer.model(**batch)))
         point.kept_bytes = live_bytes() - resting_bytes
         # A budget covers a caller who holds the output until the step ends, so every contender is measured that way.
         update_bytes = highest_total_bytes(lambda: trainer.update(outputs[0].loss))
@@ -85,7 +85,7 @@ def warm_up(point: Point, prepare: Callable[[], Trainer], batch: Tensor) -> Trai
     return trainer
 
 
-def smallest_budget(prepare: Callable[..., Trainer], model: nn.Module, batch: Tensor) -> int:
+def smallest_budget(prepare: Callable[..., Trainer], model: nn.Module, batch: Batch) -> int:
     """Ask for one byte, and read the smallest budget that works from the refusal."""
     try:
         prepare(model, recompute="auto", memory_budget=1).step(batch)

@@ -33,9 +33,9 @@ def first_step(layers: int) -> list[str]:
     dist.barrier()
     began = time.perf_counter()
     model = autopar.compile(model, autopar.Strategy(zero=2))
-    model(input_ids=batch, labels=batch).loss.backward()
+    model(**batch).loss.backward()
     first = time.perf_counter() - began
-    model(input_ids=batch, labels=batch).loss.backward()
+    model(**batch).loss.backward()
     compiling = 2 * first - (time.perf_counter() - began)
     return [str(layers), f"{first:.1f}", f"{compiling:.1f}", f"{compiling / layers:.2f}"]
 

@@ -55,7 +55,7 @@ def take_turns(shape: Shape, rounds: int, cluster_file: Path) -> dict[str, list[
         model = autopar.compile(
             build_llama(LAYERS),
             COMMON | fields,
-            example_inputs={"input_ids": batch, "labels": batch},
+            example_inputs=batch,
             cluster=cluster_file,
         )
         steps[name] = partial(Trainer(model, build_optimizer(model.parameters())).step, batch)
@@ -78,7 +78,7 @@ def take_turns(shape: Shape, rounds: int, cluster_file: Path) -> dict[str, list[
 
 def predict(fields: dict[str, Any], shape: Shape, cluster_file: Path) -> float:
     batch = build_batch(shape, 0)
-    strategy, inputs = autopar.Strategy(**COMMON | fields), {"input_ids": batch, "labels": batch}
+    strategy, inputs = autopar.Strategy(**COMMON | fields), batch
     return autopar.estimate(build_llama(LAYERS), strategy, inputs, cluster=cluster_file).step_seconds
 
 

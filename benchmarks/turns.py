@@ -11,8 +11,7 @@ from dataclasses import dataclass
 import torch.distributed as dist
 from contenders import CONTENDERS, Trainer
 from peak_memory import measure_peak_bytes
-from torch import Tensor
-from workload import Shape, build_llama
+from workload import Batch, Workload
 
 WARMUP_STEPS = 2
 
@@ -33,21 +32,21 @@ class Measurement:
         return statistics.fmean(self.losses)
 
 
-def take_turns(names: list[str], shape: Shape, rounds: int) -> dict[str, Measurement]:
+def take_turns(names: list[str], workload: Workload, rounds: int) -> dict[str, Measurement]:
     # DeepSpeed calls deprecated collectives, and torch would warn again in the middle of every step.
     warnings.filterwarnings("ignore", category=FutureWarning, module=r"torch\.distributed")
-    batches = {name: CONTENDERS[name].batch(shape) for name in names}
+    batches = {name: CONTENDERS[name].batch(workload) for name in names}
     trainers, peak_bytes = {}, {}
     for name in names:
-        announce(f"{shape}: warming up {name}")
-        trainers[name], peak_bytes[name] = warm_up(name, batches[name])
+        announce(f"{workload}: warming up {name}")
+        trainers[name], peak_bytes[name] = warm_up(name, workload, batches[name])
 
     # Otherwise one contender's turn would pay for a garbage collection over everybody's objects.
     gc.freeze()
     seconds: dict[str, list[float]] = {name: [] for name in names}
     losses = {}
     for number in range(rounds):
-        announce(f"{shape}: round {number + 1} of {rounds}")
+        announce(f"{workload}: round {number + 1} of {rounds}")
         # A new order each round, the same on all ranks, so that nobody always inherits the same heap and caches.
         for name in random.Random(number).sample(names, len(names)):
             dist.barrier()
@@ -63,11 +62,11 @@ def take_turns(names: list[str], shape: Shape, rounds: int) -> dict[str, Measure
     }
 
 
-def warm_up(name: str, batch: Tensor) -> tuple[Trainer, int]:
+def warm_up(name: str, workload: Workload, batch: Batch) -> tuple[Trainer, int]:
     """Take two untimed steps. The first compiles and creates optimizer state, and the second gives the peak memory."""
 
     def build() -> Trainer:
-        contender, model = CONTENDERS[name], build_llama()
+        contender, model = CONTENDERS[name], workload.model.build()
         trainer = contender.prepare(model, batch) if contender.needs_example else contender.prepare(model)
         trainer.step(batch)
         return trainer
