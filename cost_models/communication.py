@@ -23,10 +23,24 @@ def seconds(call: Collective, mesh: Mesh, cluster: Cluster) -> sympy.Expr:
     else:
         # All of it passes through the root's link: once along a ring, or once per peer.
         busiest = sympy.sympify(call.nbytes) * (ranks - 1 if pairs_up(call, mesh, cluster.backend) else 1)
-    # NCCL turns to trees where a ring's latency would show, so only gloo pays for every rank.
-    depth = (ranks - 1).bit_length() if cluster.backend == "nccl" else ranks - 1
-    hops = (2 if call.kind == "all_reduce" else 1) * depth
-    return link.latency_seconds + hops * link.hop_seconds + busiest / link.bytes_per_second
+    if cluster.backend == "nccl":
+        stepping = _nccl_step_seconds(call, ranks, cluster.nodes(mesh, call.axis), cluster)
+    else:
+        stepping = (2 if call.kind == "all_reduce" else 1) * (ranks - 1) * link.hop_seconds
+    return link.latency_seconds + stepping + busiest / link.bytes_per_second
+
+
+def _nccl_step_seconds(call: Collective, ranks: int, nodes: int, cluster: Cluster) -> float:
+    """The latency of its steps, counted as NCCL's own tuner counts them."""
+    inside, across = cluster.within_node.hop_seconds, cluster.between_nodes.hop_seconds
+    levels = (nodes - 1).bit_length()
+    if call.kind == "all_reduce":
+        # Up and down a tree of nodes, each of which is a chain of its ranks.
+        return 2 * ((ranks / nodes - 1) * inside + levels * across)
+    if call.root is None and nodes == ranks:
+        # With one rank to a node, gathers and scatters have trees too.
+        return levels * across
+    return (ranks - nodes) * inside + (nodes - 1) * across
 
 
 def scratch_bytes(call: Collective, mesh: Mesh, rank: int, backend: str) -> Size:

@@ -1,10 +1,11 @@
 """Devices and the links between them."""
 
 import difflib
+import math
 import os
 import re
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 import psutil
 import torch
@@ -56,7 +57,7 @@ class Link:
     latency_seconds: float
     """Per collective."""
     hop_seconds: float
-    """Per level of NCCL's tree, or per rank of gloo's ring."""
+    """Per step of a ring or a tree that crosses this link."""
     bytes_per_second: float
     """One way: per device inside a node, per node between nodes."""
 
@@ -92,13 +93,18 @@ class Cluster:
     def usable_bytes(self) -> int:
         return int(self.device.memory_bytes * (1 - RESERVE))
 
+    def nodes(self, mesh: Mesh, axis: Axis) -> int:
+        """How many a group along `axis` spans. Where groups differ, one that crosses a boundary counts."""
+        stride, ranks, per_node = mesh.stride(axis), mesh.size(axis), self.devices_per_node
+        if mesh.world_size <= per_node or per_node % (stride * ranks) == 0:
+            return 1
+        return max(2, min(ranks, math.ceil(stride * ranks / per_node)))
+
     def link(self, mesh: Mesh, axis: Axis) -> Link:
         """The slowest link in a ring along `axis`, with one ring's share of its bandwidth."""
-        stride, per_node = mesh.stride(axis), self.devices_per_node
-        span = stride * mesh.size(axis)
-        if mesh.world_size <= per_node or per_node % span == 0:
+        if self.nodes(mesh, axis) == 1:
             return self.within_node
-        rings_per_node = min(stride, per_node)
+        rings_per_node = min(mesh.stride(axis), self.devices_per_node)
         shared = min(self.between_nodes.bytes_per_second / rings_per_node, self.within_node.bytes_per_second)
         return replace(self.between_nodes, bytes_per_second=shared)
 
@@ -113,7 +119,7 @@ FITTED = {
     "streaming_efficiency": 0.966,
     "exposed_share": 1.0,
     "op_seconds": 7.37e-6,
-    "hop_seconds": 7.72e-6,
+    "hop_seconds": 3.31e-6,
     "nvlink_efficiency": 0.8,
     "network_efficiency": 0.95,
 }
@@ -132,12 +138,13 @@ def with_constants(nominal: Cluster, constants: dict[str, float]) -> Cluster:
         exposed_share=constants["exposed_share"],
     )
     within, between = (
-        Link(link.latency_seconds, constants["hop_seconds"], link.bytes_per_second * constants[efficiency])
+        replace(link, bytes_per_second=link.bytes_per_second * constants[efficiency])
         for link, efficiency in (
             (nominal.within_node, "nvlink_efficiency"),
             (nominal.between_nodes, "network_efficiency"),
         )
     )
+    within = replace(within, hop_seconds=constants["hop_seconds"])
     return replace(nominal, device=device, within_node=within, between_nodes=between)
 
 
@@ -148,7 +155,8 @@ def _node(name: str, gib: int, memory: float, tflops: tuple[float, float, float]
     device = Device(name, gib * GIB, 0.85 * memory * 1e9, flops_16, flops_32, flops_64, host_bytes_per_second=host)
     # Half of a node's memory, taken to be 512 GiB with V100s and 1 TiB with the others.
     device = replace(device, host_memory_bytes=(32 if name[0] == "v" else 64) * GIB)
-    return with_constants(Cluster(device, 8, 8, Link(15e-6, 0, nvlink * 1e9), Link(30e-6, 0, gbps * 1e9 / 8)), FITTED)
+    links = Link(15e-6, 0, nvlink * 1e9), Link(30e-6, 5e-6, gbps * 1e9 / 8)
+    return with_constants(Cluster(device, 8, 8, *links), FITTED)
 
 
 _PRESETS = {
@@ -162,6 +170,19 @@ _PRESETS = {
         _node("b200-180gb", 178, 8000, (1745, 64, 32), 900, 3200),
     )
 }
+_FLOPS_PER_CLOCK = {
+    (6, 0): (256, 256, 8),
+    (7, 0): (1024, 128, 64),
+    (7, 5): (1024, 128, 4),
+    (8, 0): (2048, 128, 128),
+    (8, 6): (1024, 256, 4),
+    (9, 0): (4096, 256, 256),
+    (10, 0): (8192, 256, 128),
+    (11, 0): (1024, 256, 4),
+}
+"""Of one multiprocessor in 16, 32 and 64 bits, from each compute capability up to the next that is listed."""
+_SUSTAINED = 0.85
+"""The share of the peak rate that the presets' large matrix products reach."""
 _SHORT_NAMES = {name.partition("-")[0]: name for name in _PRESETS}
 
 
@@ -182,11 +203,47 @@ def preset(text: str) -> Cluster:
     return replace(_PRESETS[name], devices=devices)
 
 
+def _preset_of(properties: Any) -> Cluster | None:
+    """The presets are whole GPUs on an NVLink board, which PCIe cards and MIG slices of the same name are not."""
+    # A GH200 or GB200 is an H200 or B200 beside a Grace CPU.
+    words = {each.removeprefix("g") for each in re.split(r"[\s-]+", properties.name.lower())}
+    if words & {"pcie", "nvl", "mig"}:
+        return None
+    alike = [each for name, each in _PRESETS.items() if name.partition("-")[0] in words]
+    return min(alike, key=lambda each: abs(each.device.memory_bytes - properties.total_memory), default=None)
+
+
+def _estimated(properties: Any) -> Cluster:
+    """From the GPU's clocks and widths, with PCIe between the GPUs of a node."""
+    capability = (properties.major, properties.minor)
+    per_clock = _FLOPS_PER_CLOCK[max((each for each in _FLOPS_PER_CLOCK if each <= capability), default=(6, 0))]
+    # Both clocks are in kHz, and memory transfers twice per cycle.
+    cycles_per_second = properties.multi_processor_count * properties.clock_rate * 1e3
+    memory_rate = 2 * properties.memory_clock_rate * 1e3 * properties.memory_bus_width / 8
+    typical = _PRESETS["h100-80gb" if properties.major >= 9 else "a100-80gb"]
+    flops_16, flops_32, flops_64 = (_SUSTAINED * each * cycles_per_second for each in per_clock)
+    device = replace(
+        typical.device,
+        # Some drivers report no clock.
+        flops_16=flops_16 or typical.device.flops_16,
+        flops_32=flops_32 or typical.device.flops_32,
+        flops_64=flops_64 or typical.device.flops_64,
+        memory_bytes_per_second=0.85 * memory_rate or typical.device.memory_bytes_per_second,
+    )
+    return replace(
+        typical, device=device, within_node=replace(typical.within_node, bytes_per_second=device.host_bytes_per_second)
+    )
+
+
+def has_preset(device: torch.device) -> bool:
+    return _preset_of(torch.cuda.get_device_properties(device)) is not None
+
+
 def this_host(device: torch.device, ranks: int, local_ranks: int) -> Cluster:
     """The machines of a running job, with the memory that is free now. Speeds are typical ones, not measured."""
     if device.type == "cuda":
-        name = torch.cuda.get_device_name(device).lower()
-        preset = _PRESETS[next((full for short, full in _SHORT_NAMES.items() if short in name), "a100-80gb")]
+        properties = torch.cuda.get_device_properties(device)
+        name, preset = properties.name.lower(), _preset_of(properties) or _estimated(properties)
         free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
         host = psutil.virtual_memory().available // local_ranks
         gpu = replace(preset.device, name=name, memory_bytes=free, host_memory_bytes=host)
