@@ -18,7 +18,7 @@ from autopar.agreement import Agreement, Fitted
 from autopar.capture.call import describe_call, split_example
 from autopar.capture.python_state import PythonState
 from autopar.capture.trace import Trace, describe_parameters, trace
-from autopar.cost_models.hardware import Cluster, this_host
+from autopar.cost_models.hardware import Cluster, has_preset, this_host
 from autopar.cost_models.model_state import model_state
 from autopar.engine import Engine, refuse_parameter_hooks, refuse_weight_updates
 from autopar.errors import AutoparError, OutOfStepError, StrategyError
@@ -114,7 +114,8 @@ def _hardware(strategy: Strategy, cluster: Cluster | str | os.PathLike[str] | No
     world.warm_up()
     local_ranks = count_local_ranks(world)
     found = this_host(world.device, world.size, local_ranks)
-    announce(world, local_ranks, found.device.name)
+    is_estimated = cluster is None and world.device.type == "cuda" and not has_preset(world.device)
+    announce(world, local_ranks, found.device.name, is_estimated)
     least_bytes = -world.maximum("reading its free memory", lambda: -found.device.memory_bytes)
     if cluster is not None:
         return Cluster.load(cluster)
@@ -237,9 +238,7 @@ def _description(model: nn.Module, strategy: Strategy, attributes: dict[str, tor
             f"{list(each.shape)} {each.dtype} requires_grad={each.trainable} (number {position})"
         )
     described |= {f"buffer {name}": f"{list(each.shape)} {each.dtype}" for name, each in model.named_buffers()}
-    described |= {
-        f"tensor {name}": f"{list(each.shape)} {each.dtype} {each.layout}" for name, each in attributes.items()
-    }
+    described |= {f"tensor {name}": f"{list(each.shape)} {each.dtype}" for name, each in attributes.items()}
     described |= {f"the device of {slot.name}": "meta" for slot in slots_of(model) if slot.tensor.is_meta}
     return described | {f"module {name or '(the model)'}": type(each).__name__ for name, each in model.named_modules()}
 

@@ -17,7 +17,7 @@ from autopar.runtime.world import World
 
 
 def tensor_attributes(model: nn.Module) -> dict[str, torch.Tensor]:
-    """By path, in an order that does not depend on the process. Tensors without values of their own are left out."""
+    """By path, in an order that does not depend on the process."""
     modules = dict(model.named_modules())
     own = {id(each) for each in (*modules.values(), *model.parameters(), *model.buffers())}
     found, seen = {}, set(own)
@@ -33,9 +33,15 @@ def tensor_attributes(model: nn.Module) -> dict[str, torch.Tensor]:
         seen.add(id(value))
         if not isinstance(value, torch.Tensor):
             pending.extend((path + step, each) for step, each in _contents(value, model))
-        elif type(value.data) is torch.Tensor and not (value.is_meta or value.is_nested or is_compiled(value)):
+        elif _is_plain(value):
             found[path] = value
     return dict(sorted(found.items()))
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    """A meta tensor gets its values with the weights, and a trace takes no sparse or nested one."""
+    is_dense = tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
+    return is_dense and type(tensor.data) is torch.Tensor and not is_compiled(tensor)
 
 
 def _contents(value: Any, model: nn.Module) -> Iterable[tuple[str, Any]]:
@@ -62,11 +68,6 @@ def copy_from_first_rank(tensor: torch.Tensor, world: World) -> None:
     if world.size == 1:
         return
     target = tensor.detach()
-    if target.layout is not torch.strided or target.is_quantized:
-        first = world.share("taking rank 0's tensor attributes", target.cpu()).to(target.device)
-        if world.rank:
-            (tensor if target.is_quantized else tensor.resize_as_sparse_(first)).copy_(first)
-        return
     first = target.resolve_conj().resolve_neg().clone(memory_format=torch.contiguous_format)
     world.broadcast(first)
     # An equal tensor is not written to, since it may be a read-only map of a file.

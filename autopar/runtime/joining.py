@@ -173,14 +173,20 @@ def count_local_ranks(world: World) -> int:
     return min(counted, world.size)
 
 
-def announce(world: World, local_ranks: int, gpu_name: str) -> None:
+def announce(world: World, local_ranks: int, gpu_name: str, is_estimated: bool) -> None:
     """Say where training runs, since a default may have chosen."""
     where = f"{world.device} ({gpu_name})" if world.device.type == "cuda" else "the CPU"
     ranks = f"as rank 0 of {world.size}, with {local_ranks} on this node" if world.size > 1 else "in one process"
-    is_gpu_idle = world.device.type == "cpu" and torch.cuda.is_available()
-    hint = " This machine has a GPU; device='cuda' uses it." if is_gpu_idle else ""
+    message = f"autopar: training on {where}, {ranks}."
+    if world.device.type == "cpu" and torch.cuda.is_available():
+        message += " This machine has a GPU; device='cuda' uses it."
+    if is_estimated:
+        message += (
+            " This GPU has no preset, so its speed is estimated from its clocks, with PCIe links. "
+            "`autopar calibrate` measures it for cluster=."
+        )
     if world.rank == 0:
-        _say_once(f"autopar: training on {where}, {ranks}.{hint}")
+        _say_once(message)
 
 
 @cache
