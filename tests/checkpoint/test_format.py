@@ -1,7 +1,8 @@
-"""What a checkpoint holds, and what is refused, in a world of one."""
+"""What a checkpoint holds, and what is refused."""
 
 import json
 import pickle
+import random
 from collections import Counter, OrderedDict, deque
 from pathlib import Path
 from unittest import mock
@@ -37,6 +38,22 @@ def test_version_1_loads_and_continues_its_curve():
     values = job.load(VERSION_1)
     assert values["step"] == 2
     assert_same(job.train(2), values["next_losses"], 1e-9)
+
+
+def load_version_1():
+    job = Job({"tp": 2, "zero": 2, "partition": "even"}, seed=1)
+    job.load(VERSION_1)
+    return random.getstate()[1], job.state()
+
+
+def test_version_1_gives_each_rank_its_part_and_its_own_values(ranks):
+    single, saved = Job({}, seed=1), json.loads((VERSION_1 / manifest.NAME).read_text())
+    single.load(VERSION_1)
+    for rank, (words, state) in enumerate(ranks.run(4, load_version_1)):
+        (chunk,) = saved["tensors"][f"rank-{rank}/" * (rank > 0) + "random/python/1"]["chunks"]
+        file = VERSION_1 / saved["data"] / f"rank-{chunk['file']}.bin"
+        assert list(words) == np.fromfile(file, np.uint32, len(words), offset=chunk["start"]).tolist()
+        assert_same(state, single.state())
 
 
 def test_plain_values_keep_their_types_without_pickle(trained, tmp_path):
