@@ -1,5 +1,6 @@
 """Turn functional records into a program's graph: sizes become sympy expressions and each node gets its layout."""
 
+import operator
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache
@@ -45,6 +46,9 @@ def build_graph(
             nodes[record] = builder.placeholder(names.get(known.origin, "constant"), known)
         elif record.target in _IDENTITIES and known.feeds <= facts(nodes[record.args[0]]).feeds:
             nodes[record] = nodes[record.args[0]]
+        elif record.target is operator.getitem and facts(whole := nodes[record.args[0]]).phase != known.phase:
+            # Backward reuses a random op of forward. It keeps the results that it needs, and not their tuple.
+            nodes[record] = next(each for each in whole.users if ops.literal(each) == record.args[1])
         else:
             args, kwargs = map_arguments(convert, (record.args, record.kwargs))
             node = nodes[record] = builder.call(record.target, args, known, kwargs)

@@ -1,4 +1,4 @@
-"""Local computations that ATen has no op for, most of them on split tensors. Emitted graphs call them as they are.
+"""Local computations on split tensors that ATen has no op for. Emitted graphs call them as they are.
 
 Those that replace an ATen op take its arguments after `span`: this rank's first row or class, how many it has, and
 how many there are.
@@ -14,30 +14,6 @@ from autopar.ir.split import Split
 
 aten = torch.ops.aten
 _ELSEWHERE = -100
-_BIAS_ALIGNMENT = 8
-ALIGNED_BIAS_POSITIONS = {
-    aten._scaled_dot_product_efficient_attention.default: 3,
-    aten._scaled_dot_product_efficient_attention_backward.default: 4,
-    aten._efficient_attention_forward.default: 3,
-    aten._efficient_attention_backward.default: 4,
-}
-"""The ops whose CUDA kernels refuse a bias with unaligned rows, and where each takes it."""
-
-
-def aligned_bias(bias: torch.Tensor | None) -> torch.Tensor | None:
-    """The same values, each row starting at a multiple of 8 elements.
-
-    Torch pads a bias that needs it, but a program has no strides: a gather, a message or a fetch makes it dense again.
-    """
-    if bias is None:
-        return None
-    *row_strides, stride = bias.stride()
-    if stride == 1 and all(each % _BIAS_ALIGNMENT == 0 for each in (bias.storage_offset(), *row_strides)):
-        return bias
-    distinct = bias[tuple(slice(1) if each == 0 else slice(None) for each in row_strides)]
-    length = bias.shape[-1]
-    padded = bias.new_zeros(*distinct.shape[:-1], length + -length % _BIAS_ALIGNMENT)
-    return padded[..., :length].copy_(distinct).expand(bias.shape)
 
 
 def take(whole: torch.Tensor, split: Sequence[Any], rank: int, ranks: int) -> torch.Tensor:

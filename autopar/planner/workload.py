@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from autopar.capture.call import describe_call, split_example
-from autopar.capture.gpu_attention import GpuAttention
+from autopar.capture.gpu_ops import GpuOps
 from autopar.capture.python_state import PythonState
 from autopar.capture.trace import describe_parameters, trace
 from autopar.errors import AutoparError, CaptureError
@@ -87,7 +87,7 @@ class Workload:
         arguments = pytree.tree_map_only(torch.Tensor, resized, self._arguments)
         with torch.enable_grad():
             call = describe_call(PythonState(self.model), list(self.model.parameters()), *arguments)
-            with GpuAttention() if self._on_gpu else nullcontext():
+            with GpuOps() if self._on_gpu else nullcontext():
                 program = trace(self.model, call, torch.device("cpu"), autocast=dtype).program
         if not program.trains:
             raise AutoparError("No output of this model has a gradient, so there is no training step to plan.")

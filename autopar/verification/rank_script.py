@@ -8,7 +8,7 @@ from torch import fx
 
 from autopar.ir import ops
 from autopar.ir.collectives import Collective, collective
-from autopar.ir.facts import Phase, facts
+from autopar.ir.facts import Phase, Size, facts
 from autopar.ir.pipeline import Message, Task, Timetable
 from autopar.ir.program import Program
 from autopar.ir.specialise import specialise
@@ -65,7 +65,7 @@ def rank_script(stages: Sequence[Program], timetable: Timetable, exchange: Progr
     """
     first = stages[0]
     if first.cut is None:
-        step: list[Entry] = [*_group_calls(first, "forward"), *_group_calls(first, "backward")]
+        step: list[Entry] = [*_group_calls(first, "forward"), *_backward(first, defer=False)]
     else:
         step = list(_micro_batches(stages, timetable))
     if first.cut and first.partition:
@@ -95,11 +95,38 @@ def _bucket_contents(program: Program, start: fx.Node) -> str:
     return f"{bucket.dtype} {'weights' if is_weights else 'gradients of'} {names}"
 
 
+def _backward(program: Program, defer: bool) -> Iterator[GroupCall]:
+    """Around the graph, tensor-parallel ranks average the tangents and the gradients of their common weights."""
+    tangents = program.placeholders("tangent")
+    program = specialise(program, tangents, defer=defer)
+    for _, node in sorted(tangents.items()):
+        if facts(node).value is not None:
+            yield from _tensor_parallel_mean(program, node.name, facts(node).value.nbytes)
+    yield from _group_calls(program, "backward")
+    if program.schedule and program.partition:
+        kept = (program.schedule.gradients[ops.literal(node)] for op in ops.KEEPS for node in program.calls(op))
+        common = sorted(index for bucket in kept for index in bucket.parameters if index not in program.splits)
+        nbytes = sum(len(_owned(program, index)) * program.parameters[index].dtype.itemsize for index in common)
+        yield from _tensor_parallel_mean(program, "the gradients of replicated weights", nbytes)
+
+
+def _tensor_parallel_mean(program: Program, contents: str, nbytes: Size) -> Iterator[GroupCall]:
+    if program.mesh.tp > 1 and nbytes != 0:
+        call = Collective("all_reduce", "tp", nbytes)
+        yield GroupCall(program.mesh.group("tp", program.rank), call, contents, Place("backward"))
+
+
+def _owned(program: Program, parameter: int) -> range:
+    assert program.partition
+    segment, slot = program.partition.places[parameter]
+    return segment.bucket.owned(slot, program.mesh.index("shard", program.rank), program.mesh.shard)
+
+
 def _micro_batches(stages: Sequence[Program], timetable: Timetable) -> Iterator[Entry]:
     mesh, rank = stages[0].mesh, stages[0].rank
     pipeline = mesh.group("pp", rank)
     # Between replicas, all micro-batches but the last keep their gradients unreduced where they can.
-    deferring = [specialise(each, each.placeholders("tangent"), defer=mesh.size("dp") > 1) for each in stages]
+    early_backwards = [list(_backward(each, defer=mesh.size("dp") > 1)) for each in stages]
 
     def transfer(message: Message) -> Transfer:
         sender, receiver = (pipeline[each.stage % mesh.pp] for each in (message.sender, message.receiver))
@@ -114,11 +141,14 @@ def _micro_batches(stages: Sequence[Program], timetable: Timetable) -> Iterator[
         return Transfer(sender, receiver, subject, tuple(sorted(contents, key=lambda each: each[0])), Place(phase))
 
     for entry in timetable.script(mesh.index("pp", rank)):
-        if isinstance(entry, Task):
-            is_last = entry.micro_batch + 1 == timetable.micro_batches
-            yield from _group_calls((stages if is_last else deferring)[entry.stage // mesh.pp], _phase(entry))
-        else:
+        if not isinstance(entry, Task):
             yield tuple(map(transfer, entry))
+        elif not entry.is_backward:
+            yield from _group_calls(stages[entry.stage // mesh.pp], "forward")
+        elif entry.micro_batch + 1 < timetable.micro_batches:
+            yield from early_backwards[entry.stage // mesh.pp]
+        else:
+            yield from _backward(stages[entry.stage // mesh.pp], defer=False)
 
 
 def _phase(task: Task) -> Phase:
@@ -127,15 +157,13 @@ def _phase(task: Task) -> Phase:
 
 def _tied_gradient_sums(program: Program) -> Iterator[Entry]:
     """The first stage that holds a weight gets the others' terms of its gradient, and hands the sum back."""
-    assert program.partition
     mesh, rank = program.mesh, program.rank
     pipeline = mesh.group("pp", rank)
     for index, parameter in enumerate(program.parameters):
         if not program.holds(index) or len(program.holders(index)) == 1:
             continue
         first, *others = (pipeline[each] for each in program.holders(index))
-        segment, slot = program.partition.places[index]
-        contents = ((parameter.name, segment.bucket.owned(slot, mesh.index("shard", rank), mesh.shard)),)
+        contents = ((parameter.name, _owned(program, index)),)
         peers = others if rank == first else [rank]
         yield tuple(Transfer(each, first, "a gradient's term", contents, Place("backward")) for each in peers)
         yield tuple(Transfer(first, each, "a gradient's sum", contents, Place("backward")) for each in peers)

@@ -17,7 +17,7 @@ from autopar.ir.facts import TensorType
 from autopar.ir.program import Program
 from autopar.planner.degrees import with_degrees
 from autopar.planner.resolve import resolve
-from autopar.runtime.batch_check import BatchCheck
+from autopar.runtime.batch_check import require_same_batch
 from autopar.runtime.emit import emit
 from autopar.runtime.step import Step
 from autopar.runtime.world import World
@@ -27,7 +27,7 @@ from tests.gpu.fake_cuda import own_device
 
 
 def captured(model: nn.Module, batch: dict[str, Any], autocast: torch.dtype | None = torch.bfloat16) -> Program:
-    batch = {name: each.to("meta") if isinstance(each, torch.Tensor) else each for name, each in batch.items()}
+    """The batch stays on the host, where a trace can test its values."""
     call = describe_call(PythonState(model), list(model.parameters()), (), batch)
     return trace(model, call, own_device(), autocast=autocast).program
 
@@ -39,12 +39,12 @@ def compiled(model: nn.Module, batch: dict[str, Any], **fields: Any) -> list[Fit
     strategy = with_degrees(Strategy(**fields), world.size)
     program = captured(model, batch, compute_dtype(strategy))
     cluster = Cluster.load(f"{world.size}xa100")
-    resolution = world.together("compiling", lambda: None if world.rank else resolve(strategy, program, cluster))[0]
+    resolution = resolve(strategy, program, cluster)
     world.arrange(resolution.mesh)
     trainable = tuple(each.requires_grad for each in model.parameters())
     stages = Agreement(resolution, world, ()).fit(lambda: program, True, trainable, False)
     for axis in ("tp", "pp"):
-        BatchCheck(world, axis)([], stages[0].fingerprint)
+        require_same_batch(world, axis, [], stages[0].fingerprint)
     return stages
 
 

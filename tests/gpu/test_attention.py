@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from autopar.ir import kernels, ops
 from autopar.ir.facts import facts
+from autopar.runtime.strides import aligned_rows
 from tests.gpu.compiling import check_aligned, compiled, run_emitted
 from tests.gpu.fake_cuda import KERNELS
 from tests.support.marks import sweep
@@ -152,8 +153,8 @@ BASE = torch.randn(3, 4, 5, 16)
     ids=["dense", "offset", "transposed", "broadcast"],
 )
 def test_aligning_a_bias_keeps_its_values_and_writes_out_no_repeats(bias):
-    aligned = kernels.aligned_bias(bias)
+    aligned = aligned_rows(bias)
     check_aligned(aligned)
     assert torch.equal(aligned, bias)
     assert [each == 0 for each in aligned.stride()] == [each == 0 for each in bias.stride()]
-    assert kernels.aligned_bias(aligned) is aligned
+    assert aligned_rows(aligned) is aligned

@@ -60,6 +60,7 @@ def computed(program):
 
 def planned_and_real(name):
     model, batch = model_and_batch(name)
+    batch = {key: each.to("meta") for key, each in batch.items()}  # A plan is for batches of any values.
     planned = Workload(model, batch, on_gpu=True).at(2, torch.bfloat16, whole=True).program
     return computed(planned), computed(captured(model, batch))
 

@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 
 from autopar.agreement import Agreement
-from autopar.ir import kernels
 from autopar.runtime import transport
+from autopar.runtime.strides import DEMANDS, dense
 from tests.contract.test_pipeline import pipelined
 from tests.gpu.compiling import compiled, run_emitted
 from tests.gpu.fake_cuda import own_device
@@ -108,12 +108,9 @@ def test_a_device_index_in_the_checksum_fails_the_agreement(gpus):
 def run_with_a_dense_bias():
     workload = ZOO["bert"]
     (stage,) = compiled(workload.model().float(), workload.batch())
-    with mock.patch.object(kernels, "aligned_bias", dense), pytest.raises(AssertionError, match="correctly aligned"):
+    demands = DEMANDS["_scaled_dot_product_efficient_attention"]
+    with mock.patch.dict(demands, {3: dense}), pytest.raises(AssertionError, match="correctly aligned"):
         run_emitted(stage.program)
-
-
-def dense(bias):
-    return bias.contiguous()
 
 
 def test_a_dense_copy_of_attentions_bias_fails_the_kernels_check(gpus):

@@ -10,11 +10,12 @@ import torch
 from torch import nn
 
 from autopar.ir import ops
-from autopar.ir.collectives import collective
 from autopar.ir.facts import facts
 from autopar.ir.program import Parameter
-from autopar.ir.verifier import play
 from autopar.planner.skeleton import skeleton
+from autopar.strategy import timetable
+from autopar.verification.deadlock import find_conflict
+from autopar.verification.rank_script import rank_script
 from tests.passes.programs import after_passes, from_zoo, resolved, traced
 
 KINDS = ["construction", "use", "greedy", "even"]
@@ -103,8 +104,8 @@ def test_other_traces_keep_to_the_settled_schedule(zero, kind):
     programs = [first, *(resolution.run_passes(each, rank, settled)[-1].program for rank, each in enumerate(others, 1))]
     assert len(start_order(first)) >= 6
     assert [start_order(each) for each in programs] == [start_order(first)] * 4
-    calls = {each.rank: [collective(each, node, each.rank) for node in starts(each)] for each in programs}
-    play({rank: [(first.mesh.group(c.axis, rank), c) for c in mine if c.nbytes] for rank, mine in calls.items()})
+    table = timetable(resolution.strategy)
+    assert find_conflict({each.rank: rank_script([each], table, each) for each in programs}) is None
 
 
 @pytest.mark.parametrize("kind", ["construction", "even"])

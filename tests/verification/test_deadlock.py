@@ -22,7 +22,7 @@ from tests.contract.test_pipeline import Skipping
 from tests.gpu.nccl_rules import nccl_rules
 from tests.passes.programs import from_zoo, resolved
 from tests.support.marks import sweep
-from tests.support.zoo import ZOO, Workload, loss_of
+from tests.support.zoo import ZOO, Workload
 
 THREE_AXES = {"tp": 2, "pp": 2, "zero": 3, "sequence_parallel": True, "micro_batches": 3, "bucket_mb": 0.01}
 
@@ -162,7 +162,7 @@ def scripted_and_issued(fields):
     with nccl_rules() as rules:
         model = autopar.compile(workload.model(), fields, example_inputs=batch)
         rules.issued.clear()
-        model.train_step(batch, loss_fn=lambda output, piece: loss_of(output))
+        model.train_step(batch, loss_fn=lambda output, piece: output[0].mean() + output[1])
         issued = [(each.kind, each.ranks) for each in rules.issued]
     (compiled,) = model._engine._compiled
     stages = [outcomes[-1].program for outcomes in compiled.outcomes]
@@ -189,10 +189,10 @@ def merged(calls):
     return result
 
 
-RUNS = [(4, 1, 3, "1f1b"), (4, 1, 1, "interleaved"), (8, 2, 2, "gpipe")]
+RUNS = [(4, 1, 3, "1f1b"), (4, 2, 0, "1f1b"), (4, 1, 1, "interleaved"), (8, 2, 2, "gpipe")]
 
 
-@pytest.mark.parametrize(("world_size", "tp", "zero", "schedule"), sweep(RUNS, RUNS[:1]))
+@pytest.mark.parametrize(("world_size", "tp", "zero", "schedule"), sweep(RUNS, RUNS[:2]))
 def test_the_script_is_what_the_runtime_does(ranks, world_size, tp, zero, schedule):
     fields = {"pp": 2, "tp": tp, "zero": zero, "schedule": schedule, "micro_batches": 2, "bucket_mb": 0.002}
     for scripted, issued in ranks.run(world_size, scripted_and_issued, fields):
