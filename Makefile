@@ -27,8 +27,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# Installs nothing, so that it runs on a machine without a network.
 gpu-check:
-	$(PYTHON) benchmarks/gpu_check.py
+	$(PYTHON) -m benchmarks.gpu_check $(ARGS)
 
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/race.py

@@ -1,0 +1,1 @@
+"""Scripts that measure autopar. They are not installed with it."""
