@@ -53,6 +53,7 @@ __all__ = [
 OpOverload = torch._ops.OpOverload
 DATA_DEPENDENT_ERRORS = (GuardOnDataDependentSymNode, DataDependentOutputException, DynamicOutputShapeException)
 without_torch_function = torch._C.DisableTorchFunctionSubclass
+without_dispatch_modes = _disable_current_modes
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 guards_are_suppressed = ShapeEnv._suppress_guards_tls
 is_profiling = torch._C._autograd._profiler_enabled

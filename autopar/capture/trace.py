@@ -39,7 +39,15 @@ from autopar.errors import AutoparError, CaptureError
 from autopar.ir import ops
 from autopar.ir.facts import Facts, Origin, facts
 from autopar.ir.program import Parameter, Program, Symbol
-from autopar.torch_private import DATA_DEPENDENT_ERRORS, ShapeEnv, fake_mode, memory_format_of, tracing, without_cudnn
+from autopar.torch_private import (
+    DATA_DEPENDENT_ERRORS,
+    ShapeEnv,
+    fake_mode,
+    memory_format_of,
+    tracing,
+    without_cudnn,
+    without_dispatch_modes,
+)
 
 _REMEMBERED_SHAPES = 4096
 
@@ -114,6 +122,8 @@ def describe_parameters(model: nn.Module) -> tuple[Parameter, ...]:
     )
 
 
+# A mode around the caller, such as torch's CUDA sanitizer or FLOP counter, is there to watch real tensors.
+@without_dispatch_modes()
 def trace(
     model: nn.Module,
     call: Call,
