@@ -1,12 +1,8 @@
-"""Small TOML and JSON files as people type them: the one reader, and the one writer, of plan and cluster files."""
+"""Files of settings: the one reader, whose entries check their own values, and the one writer."""
 
-import codecs
 import difflib
-import json
-import math
 import os
 import re
-import tomllib
 import unicodedata
 import uuid
 from collections.abc import Collection
@@ -16,18 +12,10 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from autopar.errors import AutoparError, StrategyError
+from autopar.units import split_quantity
 
-_LARGEST_BYTES = 2**20
-_NUMBER = re.compile(r"([+-]?(?:[1-9]\d{0,2}(?:,\d{3}){2,}|\d+(?:_\d+)*\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*(.*)", re.I)
+_DEEPEST = 32
 _FLAGS = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(("false", "no", "off"), False)
-_STRING, _COMMENT = r'"(?:[^"\\\n]|\\.)*"', r"//[^\n]*|/\*.*?(?:\*/|\Z)"
-_FENCE = re.compile(r"^```\w*[ \t]*$", re.M)
-"""What comes along when an example is copied from Markdown."""
-_BARE_TOML_VALUE = re.compile(r"^([ \t]*[\w.-]+[ \t]*=[ \t]*)([^\s\"'\[{#][^\"'#=\n]*)", re.M)
-
-
-class _Pairs(list[tuple[str, Any]]):
-    """A JSON object with its duplicate keys still in it."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +35,7 @@ class Entry:
 
     @property
     def is_table(self) -> bool:
-        return isinstance(self.value, dict | _Pairs)
+        return isinstance(self.value, dict)
 
     @property
     def word(self) -> str:
@@ -60,6 +48,8 @@ class Entry:
         entries: dict[str, Entry] = {}
         for typed, value in self._pairs():
             place = f" in {self.key}" if self.key else ""
+            if any(isinstance(each, str) and "\N{REPLACEMENT CHARACTER}" in each for each in (typed, value)):
+                self.fail(f"{_short(typed)}{place} has text that is not UTF-8. Save the file as UTF-8.")
             name = typed if known is None else spellings.get(_plain(typed))
             if name is None:
                 near = difflib.get_close_matches(_plain(typed), spellings, n=1)
@@ -81,12 +71,11 @@ class Entry:
     def _pairs(self) -> list[tuple[str, Any]]:
         if not self.is_table:
             self.refuse("a table of keys and values")
-        return list(self.value.items() if isinstance(self.value, dict) else self.value)
+        return list(self.value.items())
 
     def quantity(self) -> tuple[float, str]:
         """The number and the unit after it, as typed. Anything else is NaN, which lies in no range."""
-        match = _NUMBER.fullmatch(unicodedata.normalize("NFKC", str(self.value)).strip())
-        return (float(re.sub("[_,]", "", match[1])), match[2].replace(" ", "")) if match else (math.nan, "")
+        return split_quantity(self.value)
 
     def whole(self, least: int = 1, most: int = 2**20, alternative: str = "") -> int:
         number, unit = self.quantity()
@@ -114,24 +103,36 @@ def looks_like_path(value: Any) -> bool:
     return isinstance(value, os.PathLike) or (isinstance(value, str) and bool(re.search(r"[/\\]|\.[A-Za-z]+$", value)))
 
 
-def read_document(path: str | os.PathLike[str], kind: str) -> Entry:
-    """The content of a file. It is JSON if it opens with a brace, and otherwise TOML unless it is named `.json`."""
+def read_document(path: str | os.PathLike[str], kind: str, *, largest_mib: int = 1, unique_keys: bool = True) -> Entry:
+    """The content of a JSON or TOML file."""
     file = Entry(f"{kind} {os.fspath(path)!r}", "", None)
-    text = _read_text(Path(os.path.expanduser(path)), file)
-    text = _FENCE.sub("", text)
-    is_json = text.lstrip().startswith(("{", "//", "/*")) or Path(path).suffix.lower() == ".json"
+    data = _read_bytes(Path(os.path.expanduser(path)), file, largest_mib)
     try:
-        content = _parse_json(text) if is_json else tomllib.loads(_BARE_TOML_VALUE.sub(_quoted, text))
-    except (ValueError, RecursionError) as error:
-        advice = "A key is given twice. Keep one." if re.search("overwrite|twice", str(error)) else "Correct it there."
-        file.fail(f"not valid {'JSON' if is_json else 'TOML'}: {str(error)[:200]}. {advice}")
+        from autopar.syntax import parse
+    except ImportError as error:
+        file.fail(f"reading it takes the module {error.name}. Install autopar with its dependencies.")
+    try:
+        content = parse(data, named_json=Path(path).suffix.lower() == ".json", unique_keys=unique_keys)
+        _check_depth(content)
+    except RecursionError:
+        file.fail(f"it is nested more than {_DEEPEST} levels deep. Check the path, and the brackets.")
+    except ValueError as error:
+        file.fail(str(error))
     return Entry(file.source, "", content)
 
 
-def _read_text(path: Path, file: Entry) -> str:
+def _check_depth(value: Any, depth: int = 0) -> None:
+    if depth > _DEEPEST:
+        raise RecursionError
+    if isinstance(value, dict | list):
+        for each in value.values() if isinstance(value, dict) else value:
+            _check_depth(each, depth + 1)
+
+
+def _read_bytes(path: Path, file: Entry, largest_mib: int) -> bytes:
     try:
         with path.open("rb") as stream:
-            data = stream.read(_LARGEST_BYTES + 1)
+            data = stream.read(largest_mib * 2**20 + 1)
     except FileNotFoundError:
         near = []
         with suppress(OSError):
@@ -139,36 +140,9 @@ def _read_text(path: Path, file: Entry) -> str:
         file.fail(f"there is no such file. {f'Did you mean {near[0]!r}?' if near else 'Check the path.'}")
     except (OSError, ValueError) as error:
         file.fail(f"it cannot be read ({getattr(error, 'strerror', error)}). Give the path of a TOML or JSON file.")
-    if len(data) > _LARGEST_BYTES:
-        file.fail("it is larger than 1 MiB, where a few lines are expected. Check the path.")
-    try:
-        # This goes by the byte-order mark or by where the zero bytes are, and so serves TOML too.
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError:
-        text = data.removeprefix(codecs.BOM_UTF8).decode("cp1252", errors="replace")
-    if "\0" in text:
-        file.fail("it is not text. Give the path of a TOML or JSON file.")
-    if not text.strip():
-        file.fail("it is empty. Give the path of a TOML or JSON file with settings in it.")
-    return re.sub(r"\r\n?", "\n", text).replace("\N{NO-BREAK SPACE}", " ").lstrip("\ufeff").rstrip("\x1a")
-
-
-def _quoted(match: re.Match[str]) -> str:
-    """TOML wants quotes around `80GB` and `TRUE`. People do not."""
-    try:
-        tomllib.loads(f"key = {match[2]}")
-    except ValueError:
-        return f"{match[1]}'{match[2].strip()}'"
-    return match[0]
-
-
-def _parse_json(text: str) -> Any:
-    """JSON with comments, trailing commas and Python's constants. Errors keep their line numbers."""
-    text = re.sub(f"({_STRING})|{_COMMENT}", lambda match: match[1] or re.sub(".", " ", match[0]), text, flags=re.S)
-    text = re.sub(rf"({_STRING})|,(?=\s*[}}\]])", lambda match: match[1] or " ", text)
-    constants = rf"({_STRING})|\b(?:true|false|null|none)\b"
-    text = re.sub(constants, lambda match: match[1] or match[0].lower().replace("none", "null"), text, flags=re.I)
-    return json.loads(text, object_pairs_hook=_Pairs)
+    if len(data) > largest_mib * 2**20:
+        file.fail(f"it is larger than {largest_mib} MiB, far more than such a file needs. Check the path.")
+    return data
 
 
 def write_document(path: str | os.PathLike[str], text: str) -> None:

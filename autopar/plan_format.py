@@ -6,11 +6,10 @@ from collections.abc import Collection
 from typing import Any
 
 from autopar.documents import Entry, read_document
-from autopar.errors import StrategyError
-from autopar.units import parse_bytes
+from autopar.units import size_in_bytes
 
 VERSION = 1
-_COUNTS = ("dp", "tp", "shard_size", "micro_batches")
+_COUNTS = ("dp", "tp", "pp", "shard_size", "micro_batches", "virtual_stages")
 _MIB = 2**20
 
 
@@ -20,7 +19,7 @@ def read_fields(path: str | os.PathLike[str], known: Collection[str], overridabl
     if "strategy" not in entries:
         document.fail('it has no strategy. Add one, as in {"strategy": {"zero": 2}}.')
     for name in ("step_seconds", "peak_bytes"):
-        if name in entries and not 0 <= entries[name].quantity()[0] < math.inf:
+        if name in entries and entries[name].value is not None and not 0 <= entries[name].quantity()[0] < math.inf:
             entries[name].refuse("a number, 0 or more, or leave it out")
     fields = _values(entries["strategy"], known)
     if "overrides" in fields:
@@ -52,7 +51,9 @@ def _value(name: str, entry: Entry) -> Any:
     if name in _COUNTS:
         return entry.whole()
     if name == "memory_budget":
-        return _size(entry, 2**10, "a size from 1 KiB to 1024 TiB, such as '40 GiB'")
+        count = size_in_bytes(entry.value)
+        expected = "a size from 1 KiB to 1024 TiB, such as '40 GiB'"
+        return int(count) if 2**10 <= count <= 2**50 else entry.refuse(expected)
     if entry.word == "auto":
         return "auto"
     if name == "zero":
@@ -62,15 +63,6 @@ def _value(name: str, entry: Entry) -> Any:
     if name == "bucket_mb":
         number, unit = entry.quantity()
         expected = f"a size from 0 to {_MIB} MiB, such as 25, or 'auto'"
-        mib = _size(entry, 1, expected) / _MIB if unit and number else number
+        mib = size_in_bytes(entry.value) / _MIB if unit else number
         return mib if 0 <= mib <= _MIB else entry.refuse(expected)
     return entry.word if isinstance(entry.value, str) else entry.value
-
-
-def _size(entry: Entry, least_bytes: int, expected: str) -> int:
-    number, unit = entry.quantity()
-    try:
-        count = parse_bytes(f"{number}{unit}", entry.key)
-    except StrategyError:
-        count = 0
-    return count if least_bytes <= count <= 2**50 else entry.refuse(expected)

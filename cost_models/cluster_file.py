@@ -9,20 +9,19 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from autopar.cost_models.hardware import Cluster, Device, Link, preset
+from autopar.cost_models.hardware import MOST_DEVICES, Cluster, Device, Link, preset
 from autopar.documents import Entry, read_document, write_document
 from autopar.errors import StrategyError
+from autopar.units import size_in_bytes
 
 VERSION = 1
-_POWERS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4, "p": 5}
+_FLOPS = {"m": 10**6, "g": 10**9, "t": 10**12, "p": 10**15}
 _SECONDS = {"": 1.0, "s": 1.0, "ms": 1e-3, "us": 1e-6, "\N{GREEK SMALL LETTER MU}s": 1e-6, "ns": 1e-9}
 
 
 def _memory(entry: Entry) -> int:
     """Memory is sold in powers of two: a device of 80GB has 80 GiB."""
-    number, unit = entry.quantity()
-    match = re.fullmatch(r"([kmgt])(?:i?b|i)?|b|bytes|", unit.lower())
-    count = number * 1024 ** _POWERS[match[1] or ""] if match else math.nan
+    count = size_in_bytes(entry.value, kilo=1024)
     return round(count) if 2**20 <= count <= 2**46 else entry.refuse("a size from 1 MiB to 64 TiB, such as '80 GiB'")
 
 
@@ -39,14 +38,14 @@ def _bandwidth(entry: Entry) -> float:
             both = (f"'{number:g} {prefix.upper()}{binary}{each}/s'" for each in ("B", "bit"))
             entry.refuse("{} for bytes or {} for bits, since lower case could mean either".format(*both))
         is_bits = of == "b" or of.lower().startswith("bit") or of + per == "BPS"
-        rate = number * (1024 if binary else 1000) ** _POWERS[prefix.lower()] / (8 if is_bits else 1)
+        rate = size_in_bytes(f"{number}{prefix}{binary}B") / (8 if is_bits else 1)
     return rate if 1e5 <= rate <= 1e15 else entry.refuse("100 kB/s to 1000 TB/s, such as '450 GB/s' or '400 Gbit/s'")
 
 
 def _flops(entry: Entry) -> float:
     number, unit = entry.quantity()
     match = re.fullmatch(r"([mgtp])flop(?:s|/s|s/s)?", unit.lower() or "tflops")
-    rate = number * 1000 ** _POWERS[match[1]] if match else math.nan
+    rate = number * _FLOPS[match[1]] if match else math.nan
     return rate if 1e6 <= rate <= 1e18 else entry.refuse("TFLOP/s from 1e-6 to 1e6, such as 989")
 
 
@@ -116,7 +115,7 @@ def read_cluster(path: str | os.PathLike[str]) -> Cluster:
     device = given(entries, _DEVICE_KEYS)
     links = {name: given(entries[name].table(_LINK_KEYS), _LINK_KEYS) if name in entries else {} for name in _LINKS}
     settings: dict[str, Any] = {
-        name: entries[name].whole() for name in ("devices", "devices_per_node") if name in entries
+        name: entries[name].whole(1, MOST_DEVICES) for name in ("devices", "devices_per_node") if name in entries
     }
     if backend := entries.get("backend"):
         settings["backend"] = backend.word if backend.word in ("nccl", "gloo") else backend.refuse("'nccl' or 'gloo'")

@@ -1,6 +1,9 @@
 """Plan and cluster files, as autopar writes them and as people type them."""
 
 import json
+import re
+import subprocess
+import sys
 from dataclasses import fields, replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -57,7 +60,7 @@ def test_version_1_files_open():
     assert read_strategy(PLAN) == STRATEGY
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
 @pytest.mark.parametrize(("read", "path"), [(Cluster.load, CLUSTER), (read_strategy, PLAN)])
 def test_windows_files_read_the_same(file, read, path, encoding):
     assert read(file(path.read_text().replace("\n", "\r\n").encode(encoding), path.name)) == read(path)
@@ -100,7 +103,15 @@ def test_data_sheet_bandwidth_is_discounted(file, rate):
         ("version = 2\nracks = 4", "Upgrade autopar"),
         ("base = 'h100-80g'", "h100-80gb?"),
         ("devices = 16\nmemory = 80GB", "memory_bandwidth, tflops, within_node.bandwidth, between_nodes.bandwidth"),
-        ("[devices", "not valid TOML"),
+        ("[devices", "line 1 is not valid TOML"),
+        ("memory = 80GB\n\n[within_node\nlatency = 1 us", "line 3 is not valid TOML"),
+        ('memory = 80GB\nname = "lab\ndevices = 2', "line 2 is not valid TOML"),
+        ("memory = 80GB\ndevices = 2 tflops = 3", "line 2 is not valid TOML"),
+        ("within_node.latency = 1 us\n[within_node]\nlatency = 2 us", "line 3 is not valid TOML: a key is given twice"),
+        (BASE + "devices = 1_000_000", "from 1 to 262144"),
+        ("base = '1000000xh100'", "1 to 262144 devices"),
+        ((BASE + "name = 'Büro'").encode("cp1252"), "Save the file as UTF-8"),
+        (b"PK\3\4\x14\0\0\0", "not text"),
         ("", "empty"),
         pytest.param("#" * 2**21, "larger than 1 MiB", id="huge"),
     ],
@@ -137,7 +148,10 @@ def test_failed_write_keeps_the_old_plan(file, monkeypatch):
     "content",
     [
         '{"Strategy": {"Zero": "3", "memory_budget": "40 GiB", "sequence_parallel": "TRUE", "bucket_mb": "AUTO"}}',
-        '// mine\n{"strategy": {"zero": 3.0, "memory_budget": 42949672960, "sequenceParallel": True, "dp": None,},}',
+        '// mine\n{"strategy": {"zero": 3.0, "memory_budget": 42949672960, /**/ "sequenceParallel": true,},}',
+        "{'strategy': {'zero': 3, 'memory_budget': '40GiB', 'sequence_parallel': True, 'dp': None}}  # from Python",
+        '{"strategy": {"zero": 3, "memory_budget": "40GiB", "sequence_parallel": TRUE}, "peak_bytes": null}',
+        '{\r\u00a0"strategy": {"zero": 3, // all\r"memory_budget": "40GiB", "sequence_parallel": true}}',
         "```toml\n[strategy]\nzero = '\uff13'\nmemory_budget = '40GiB'\nsequence_parallel = 'yes'\n```\n",
         "[STRATEGY]\nzero = 3\nmemory-budget = 40gib\nsequence_parallel = TRUE",
     ],
@@ -171,3 +185,69 @@ def test_compile_takes_a_plan_or_its_file(file):
     for plan in (path, str(path), SimpleNamespace(strategy=read_strategy(path))):
         strategy = autopar.compile(nn.Linear(2, 2), plan).strategy
         assert (strategy.zero, strategy.recompute) == (1, "full")
+
+
+def test_unquoted_text_mixes_with_the_rest_of_toml(file):
+    content = """
+        strategy.offload = disk
+        strategy.offload_dir = "/scratch/run #1"  # a comment
+        [strategy.overrides]
+            lm_head = {zero = 1, recompute = "full"}
+        [strategy.overrides."model.Layers.*"]  # all blocks
+          recompute = Selective  # it's cheap
+    """
+    overrides = {"lm_head": {"zero": 1, "recompute": "full"}, "model.Layers.*": {"recompute": "selective"}}
+    assert read_strategy(file(content)) == Strategy(offload="disk", offload_dir="/scratch/run #1", overrides=overrides)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize("folder", ["/tеabне/✅ Ã©", "a//b/*c*/,}", "true, None"])  # noqa: RUF001
+def test_text_is_read_as_typed(file, folder, encoding):
+    content = json.dumps({"strategy": {"offload": "disk", "offload_dir": folder}}, ensure_ascii=False)
+    assert read_strategy(file(content.encode(encoding))).offload_dir == folder
+
+
+@pytest.mark.parametrize(("comment", "encoding"), [("Größe", "cp1252"), ("集群", "gbk"), ("узел", "cp1251")])
+def test_a_comment_may_be_in_any_encoding(file, comment, encoding):
+    assert Cluster.load(file(f"# {comment}\n{BASE}".encode(encoding))) == Cluster.load("h100")
+
+
+@pytest.mark.parametrize("spelling", ['"2"', "2.0", '"2.0"', "2e0", '" 2 "'])
+@pytest.mark.parametrize("name", [each.name for each in fields(Strategy) if re.search("int|float", str(each.type))])
+def test_every_numeric_field_takes_quotes_and_floats(file, name, spelling):
+    spelling, value = (spelling.replace("2", "2048"), 2048) if name == "memory_budget" else (spelling, 2)
+    path = file(f'{{"version": "1", "strategy": {{"schedule": "interleaved", "{name}": {spelling}}}}}')
+    assert read_strategy(path) == Strategy(schedule="interleaved", **{name: value})
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        pytest.param('{"a": "' + '\\"' * 400_000, "closing quotation mark", id="unclosed JSON string"),
+        pytest.param('a = "' + '\\"' * 400_000, "not valid TOML", id="unclosed TOML string"),
+        pytest.param("{" + "/* " * 300_000, "not valid JSON", id="unclosed comments"),
+        pytest.param('{"a": 1,' + " " * 10**6, "not valid JSON", id="cut short"),
+        pytest.param('{"a":' * 200_000, "nested", id="deep objects"),
+        pytest.param('{"strategy":' + "[" * 900 + "]" * 900 + "}", "nested", id="deep closed lists"),
+        pytest.param("a = " + "[" * 10**6, "nested", id="deep TOML lists"),
+        pytest.param("a." * 400_000 + "b = 1", "nested", id="deep TOML keys"),
+        pytest.param('{"strategy": {"dp": "' + "1" * 10**6 + '\\nx\\nx"}}', "whole number", id="long number"),
+        pytest.param('{"strategy": {"offload_dir": "C:\\apps"}}', "escape", id="Windows path"),
+        pytest.param("{'strategy': {'zero': 1, 'zero': 2}}", "twice", id="Python dict"),
+        pytest.param("{'strategy': {'zero': len('a')}}", "not valid JSON", id="Python code"),
+    ],
+)
+def test_malformed_file_gets_one_short_line(file, content, message):
+    said = refusal(read_strategy, file(content))
+    assert message in said and len(said) < 500
+
+
+@pytest.mark.wide
+def test_training_without_a_file_needs_no_parser():
+    script = """
+import sys
+sys.modules.update(rapidjson=None, tomli=None, iniconfig=None)
+import autopar, torch
+autopar.compile(torch.nn.Linear(2, 2), {"memory_budget": "1GiB"}, cluster="1xcpu")(torch.ones(2)).sum().backward()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
