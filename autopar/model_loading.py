@@ -2,19 +2,26 @@
 
 import importlib.util
 import inspect
+import itertools
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from torch import nn
 
 from autopar.errors import AutoparError
+from autopar.ir.listing import format_bytes
+from autopar.model_config import read_config
 from autopar.presets import PRESETS, find_preset
 from autopar.torch_private import pytree
 
 _USUAL_LENGTH = 2048
+_MOST_MODULES = 2**16
+"""Llama 405B has about 1,600."""
 
 
 def load_model(reference: str, batch_size: int, length: int | None, with_weights: bool = True) -> tuple[nn.Module, Any]:
@@ -106,15 +113,58 @@ def _from_config(reference: str, length: int, with_weights: bool) -> nn.Module:
             positions = {"n_positions": max(length, preset["n_positions"])} if "n_positions" in preset else {}
             config = transformers.AutoConfig.for_model(**preset | positions)
         else:
-            config = transformers.AutoConfig.from_pretrained(reference, trust_remote_code=False)
-        with torch.device("cpu" if with_weights else "meta"):
-            return usual_model_class(transformers, config)(config).float().train()
+            config = read_config(transformers, reference)
+    except AutoparError:
+        raise
     except Exception as error:
         raise AutoparError(
-            f"{reference} is not file.py:factory, a preset ({', '.join(PRESETS)}) or a config that "
-            f"transformers can build without running the hub's code. "
-            f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+            f"{reference} is not file.py:factory, a preset ({', '.join(PRESETS)}) or a config that transformers can "
+            f"find. {_first_line(error)}"
         ) from error
+    try:
+        model_class = usual_model_class(transformers, config)
+        with torch.device("meta"), _limited_modules(reference):
+            model = model_class(config).float()
+        if with_weights:
+            _check_room(model, reference)
+            with torch.device("cpu"):
+                model = model_class(config).float()
+    except AutoparError:
+        raise
+    except Exception as error:
+        raise AutoparError(
+            f"Transformers cannot build a model from {reference}. Check its values. {_first_line(error)}"
+        ) from error
+    return model.train()
+
+
+def _first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+
+
+@contextmanager
+def _limited_modules(reference: str) -> Iterator[None]:
+    """Counts that are within their own limits, or under keys that have none, can still multiply to too much."""
+    made = itertools.count(1)
+
+    def count(*_: Any) -> None:
+        if next(made) > _MOST_MODULES:
+            raise AutoparError(
+                f"{reference} describes a model of over {_MOST_MODULES:,} modules. Check its counts of layers and "
+                "experts, or build it in a factory and give file.py:factory."
+            )
+
+    with nn.modules.module.register_module_module_registration_hook(count):
+        yield
+
+
+def _check_room(model: nn.Module, reference: str) -> None:
+    needed = sum(each.nbytes for each in (*model.parameters(), *model.buffers()))
+    if needed > (free := psutil.virtual_memory().available):
+        raise AutoparError(
+            f"The weights of {reference} take {format_bytes(needed)}, and {format_bytes(free)} of memory is free. "
+            "Give a config with fewer or narrower layers."
+        )
 
 
 def usual_model_class(transformers: Any, config: Any) -> Any:
