@@ -13,6 +13,8 @@ from autopar.errors import StrategyError
 _ZERO = "zero_optimization"
 _GRADIENT_BYTES = 4
 """Gradients travel in fp32, under `precision` too."""
+_MOST_KEYS = 2000
+_LONGEST_PATH = 200
 _TIERS = {"none": None, "cpu": "cpu", "nvme": "disk"}
 _PRECISIONS = {"bf16": "bf16", "bfloat16": "bf16", "fp16": "fp16", "float16": "fp16"}
 _OPTIMIZERS = {name: name for name in OPTIMIZERS} | {"muadam": "adam", "muadamw": "adamw", "musgd": "sgd"}
@@ -30,6 +32,10 @@ _ADVICE = {
     "fp16.*": "Under fp16, scale the loss with a torch.amp.GradScaler. The Trainer makes its own.",
     f"{_ZERO}.*bucket_size": "One size, bucket_mb, serves all collectives.",
     f"{_ZERO}.*gather*_on_model_save": "full_state_dict and save_pretrained always give whole weights.",
+    f"{_ZERO}.zero_hpz_partition_size": (
+        "hpZ keeps a second copy of the weights in each group, which autopar does not. shard_size also keeps gathers "
+        "inside groups, but each group then holds all model state."
+    ),
     f"{_ZERO}.*offload*": "One tier, offload, serves all model state, and memory_budget says how much stays.",
     f"{_ZERO}.*": "The compiler schedules communication and memory itself.",
     "activation_checkpointing*": "Set recompute or memory_budget.",
@@ -53,6 +59,10 @@ class _Config:
         pending = [("", document)]
         while pending:
             path, entry = pending.pop()
+            if len(path) > _LONGEST_PATH:
+                document.fail(f"the key {path[:40]!r}... is over {_LONGEST_PATH} characters long. Remove it.")
+            if len(self.values) + len(pending) > _MOST_KEYS:
+                document.fail(f"it has over {_MOST_KEYS} keys, far more than DeepSpeed knows. Check the path.")
             if not path or (entry.is_table and entry.value):
                 for key, child in reversed(entry.table().items()):
                     inner = f"{path}{'.' if path else ''}{str(key).strip() or repr(key)}"
@@ -163,10 +173,12 @@ def _pipeline_stages(config: _Config) -> int:
 
 
 def _shard_size(config: _Config, zero: int | str) -> int | None:
-    """DeepSpeed reads these at stage 3 only."""
+    """DeepSpeed reads these at stage 3 only. MiCS confines all state to a group; hpZ leaves it sharded over all."""
     if zero not in (3, "auto"):
         return None
-    size = config.degree(f"{_ZERO}.mics_shard_size", f"{_ZERO}.zero_hpz_partition_size")
+    if config.degree(hpz := f"{_ZERO}.zero_hpz_partition_size") > 1:
+        config.applied.remove(hpz)
+    size = config.degree(f"{_ZERO}.mics_shard_size")
     return size if size > 1 else None
 
 

@@ -7,6 +7,7 @@ import pytest
 from autopar import AutoparError, Strategy
 
 SAMPLE = Path(__file__).parent / "files" / "deepspeed_zero3.json"
+HPZ = "zero_optimization.zero_hpz_partition_size"
 
 
 def read(config):
@@ -27,7 +28,6 @@ def test_every_key_is_applied_or_named():
     assert strategy == Strategy(
         zero=3,
         tp=2,
-        shard_size=8,
         bucket_mb=5e8 * 4 / 2**20,
         precision="bf16",
         optimizer="adamw",
@@ -38,6 +38,7 @@ def test_every_key_is_applied_or_named():
         sequence_parallel=True,
     )
     inner = ("offload_optimizer.pin_memory", "offload_param.device", "allgather_bucket_size", "overlap_comm")
+    inner += ("zero_hpz_partition_size",)
     assert left == {
         *("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_clipping", "fp16.loss_scale_window"),
         *("optimizer.params.lr", "optimizer.params.betas", "scheduler.type", "scheduler.params.warmup_num_steps"),
@@ -55,7 +56,9 @@ def test_every_key_is_applied_or_named():
         (zero(stage=2, cpu_offload=True, offload_param=None), {"zero": 2, "offload": "cpu"}, []),
         (zero(stage=2, offload_param={"device": "cpu"}), {"zero": 2}, ["zero_optimization.offload_param.device"]),
         (zero(stage=3, offload_param={"device": "none"}, mics_shard_size=-1), {"zero": 3}, []),
-        (zero(stage=3, mics_shard_size=4, zero_hpz_partition_size=1), {"zero": 3, "shard_size": 4}, []),
+        (zero(stage=3, mics_shard_size="4.0", zero_hpz_partition_size=1), {"zero": 3, "shard_size": 4}, []),
+        (zero(stage=3, zero_hpz_partition_size=8), {"zero": 3}, [HPZ]),
+        (zero(stage=3, mics_shard_size=8, zero_hpz_partition_size=8), {"zero": 3, "shard_size": 8}, [HPZ]),
         (zero(stgae=3), {}, ["zero_optimization.stgae (did you mean zero_optimization.stage?)"]),
         ({"zero_optimization": True}, {"zero": 1}, []),
         ({"fp16": {"enabled": "auto"}, "bf16": {"enabled": "auto"}}, {}, ["fp16.enabled", "bf16.enabled"]),
@@ -86,6 +89,8 @@ def test_forms_that_people_write(config, fields, left, tmp_path):
         ('{"zero_optimization": {"offload_param": {"device": "gpu"}}}', "'nvme'"),
         ('{"bf16": {"enabled": true}, "fp16": {"enabled": true}}', "both"),
         ('{"gradient_accumulation_steps": 0}', "whole number"),
+        pytest.param(json.dumps(zero(**{f"k{each}": 1 for each in range(50_000)})), "over 2000 keys", id="many keys"),
+        pytest.param(json.dumps(zero(**{"k" * 10**5: 1})), "over 200 characters", id="long key"),
     ],
 )
 def test_a_bad_file_is_refused_in_one_line(text, message, tmp_path):
