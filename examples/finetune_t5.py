@@ -44,6 +44,7 @@ def parse_arguments() -> tuple[argparse.Namespace, list[Pair], list[Pair]]:
     option("--output", Path("t5-run"), "folder for the checkpoint, the log and the export", type=Path)
     parser.add_argument("--train", type=Path, help="JSONL or CSV file (default: spelling out numbers)")
     parser.add_argument("--validation", type=Path, help="likewise (default: a tenth of --train, 16 pairs at most)")
+    parser.add_argument("--encoding", help="of those files, such as cp1252 (default: UTF-8 or UTF-16)")
     option("--source-field", "source", "the input's key or column")
     option("--target-field", "target", "the output's key or column")
     option("--source-length", 512, "tokens kept")
@@ -62,9 +63,10 @@ def parse_arguments() -> tuple[argparse.Namespace, list[Pair], list[Pair]]:
 
     def read(path: Path) -> list[Pair]:
         try:
-            return read_pairs(path, arguments.source_field, arguments.target_field) or parser.error(f"{path} is empty")
+            pairs = read_pairs(path, arguments.source_field, arguments.target_field, arguments.encoding)
         except (OSError, ValueError) as error:
             parser.error(f"{path}: {error}")
+        return pairs or parser.error(f"{path} is empty")
 
     training = read(arguments.train) if arguments.train else spelled_numbers(2000)
     if arguments.validation:

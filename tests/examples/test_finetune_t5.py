@@ -11,6 +11,7 @@ from tests.examples.conftest import EXAMPLES, TORCHRUN
 
 MODEL, STEPS = "google-t5/t5-small", 5
 PAIRS = [("a, b", 'say "é"'), ("two\nlines", "7")]
+ROWS = [{"source": source, "target": target} for source, target in PAIRS]
 
 
 @pytest.mark.parametrize(
@@ -18,6 +19,9 @@ PAIRS = [("a, b", 'say "é"'), ("two\nlines", "7")]
     [
         ("a.csv", '\ufeffsource,target\r\n"a, b","say ""é"""\r\n"two\nlines",7\r\n\r\n'.encode()),
         ("a.CSV", 'id;target; source\n1;"say ""é""";a, b\n2;7;"two\nlines"'.encode("utf-16")),
+        ("a.csv", 'sep=;\nMy "list, 2024;\n\nsource;target\na, b;"say ""é"""\n"two\nlines";7'.encode()),
+        ("a.jsonl", "\r".join(map(json.dumps, ROWS)).encode("utf-16-le")),
+        ("a.json", json.dumps(ROWS, indent=2).encode()),
         ("a.csv", 'Source, TARGET\n"a, b", "say ""é"""\n  \n"two\nlines", 7'.encode()),
         ("a.jsonl", b'{"source": "a, b", "target": "say \\"\\u00e9\\""}\r\n\n{"source": "two\\nlines", "target": 7}'),
     ],
@@ -35,6 +39,10 @@ def test_files_as_people_write_them_read_the_same(tmp_path, name, content):
         ("a.csv", b"source,target\n\xe9,b", "not UTF-8"),
         ("a.jsonl", b'{"source": "a", "target": "b"}\n{"sour', "line 2 is not JSON"),
         ("a.jsonl", b'{"source": null, "target": "b"}', "line 1 has null under 'source'"),
+        ("a.csv", b"Title\nsource,target\na,b,c", "line 3 has 3 fields"),
+        ("a.csv", b"source,target\n,a\n,b", "'source' is empty on every line"),
+        ("a.jsonl", b'{"source": NaN, "target": "b"}', "line 1 has NaN under 'source'"),
+        pytest.param("a.jsonl", b'{"a":' * 100_000, "nested too deeply", id="deep"),
         ("a.jsonl", b"[1]", "not a JSON object"),
     ],
 )
@@ -42,6 +50,11 @@ def test_a_bad_file_is_refused_by_line(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(ValueError, match=message):
         read_pairs(tmp_path / name, "source", "target")
+
+
+def test_another_encoding_is_read_by_name(tmp_path):
+    (tmp_path / "a.csv").write_bytes("source,target\n1 жди,wait".encode("cp1251"))
+    assert read_pairs(tmp_path / "a.csv", "source", "target", "cp1251") == [("1 жди", "wait")]
 
 
 def kill_after(words, *arguments):
