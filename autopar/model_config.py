@@ -64,8 +64,13 @@ def _model_type(transformers: Any, entry: Entry) -> str:
     return kinds[entry.word]
 
 
-def checked_values(transformers: Any, values: dict[str, Any], source: str, config_class: Any = None) -> dict[str, Any]:
-    """`values` with `"32"` and `32.0` as the numbers that they mean, in sub-configs too."""
+def checked_values(
+    transformers: Any, values: dict[str, Any], source: str, config_class: Any = None, *, declared_only: bool = False
+) -> dict[str, Any]:
+    """`values` with `"32"` and `32.0` as the numbers that they mean, in sub-configs too.
+
+    A config that will be saved again takes `declared_only`, which leaves alone the keys that its class does not know.
+    """
     kind = values.get("model_type")
     if isinstance(kind, str) and kind in transformers.CONFIG_MAPPING:
         config_class = transformers.CONFIG_MAPPING[kind]
@@ -78,8 +83,11 @@ def checked_values(transformers: Any, values: dict[str, Any], source: str, confi
         if isinstance(value, list):
             return [checked(key, each) for each in value]
         if isinstance(value, dict):
-            return value if _TEXT.search(key) else checked_values(transformers, value, source, parts.get(name))
-        value = _as_number(key, value, _leaf_types(annotations.get(name)))
+            if _TEXT.search(key):
+                return value
+            return checked_values(transformers, value, source, parts.get(name), declared_only=declared_only)
+        if name in annotations or not declared_only:
+            value = _as_number(key, value, _leaf_types(annotations.get(name)))
         limit = next((most for pattern, most in _LIMITS.items() if pattern.search(key)), None)
         if limit and isinstance(value, int | float) and value > limit:
             raise AutoparError(f"{source}: {key} = {value} is over the limit of {limit:,}. Check the value.")

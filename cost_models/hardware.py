@@ -14,7 +14,7 @@ from autopar.errors import StrategyError
 from autopar.ir.mesh import Axis, Mesh
 
 GIB = 2**30
-_MOST_DEVICES = 2**20
+MOST_DEVICES = 2**18
 RESERVE = 0.1
 """The share of a device's memory left for its context, NCCL's buffers and the allocator's fragmentation."""
 
@@ -169,8 +169,8 @@ def preset(text: str) -> Cluster:
     match = re.fullmatch(r"(?:(\d{1,9})\s*x\s*)?(.*)", text.strip().lower(), re.DOTALL)
     assert match
     devices, name = int(match[1] or 1), _SHORT_NAMES.get(match[2], match[2])
-    if not 1 <= devices <= _MOST_DEVICES:
-        raise StrategyError(f"A cluster has 1 to {_MOST_DEVICES} devices, not {devices}.")
+    if not 1 <= devices <= MOST_DEVICES:
+        raise StrategyError(f"A cluster has 1 to {MOST_DEVICES} devices, not {devices}.")
     if name == "cpu":
         return this_host(torch.device("cpu"), devices, devices)
     if name not in _PRESETS:

@@ -5,6 +5,7 @@ import json
 import pytest
 import transformers
 
+import autopar
 from autopar import AutoparError, model_loading
 from autopar.model_config import checked_values
 from autopar.model_loading import load_model
@@ -106,6 +107,25 @@ def test_a_count_without_a_limit_of_its_own_stops_the_constructor(load, monkeypa
 def test_weights_that_exceed_memory_are_refused_before_they_are_made(load):
     with pytest.raises(AutoparError, match="of memory is free"):
         load(LLAMA | {"vocab_size": 10**13}, with_weights=True)
+
+
+def pretrained_config(folder):
+    config = autopar.from_pretrained(folder).config
+    return config.num_hidden_layers, config.hidden_size, config.run
+
+
+def test_from_pretrained_reads_numbers_and_has_the_limits(ranks, tmp_path):
+    transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**LLAMA)).save_pretrained(tmp_path)
+    saved = json.loads((file := tmp_path / "config.json").read_text())
+    file.write_text(json.dumps(saved | {"num_hidden_layers": "2", "hidden_size": 16.0, "run": "007"}))
+    assert ranks.run(1, pretrained_config, tmp_path) == [(2, 16, "007")]
+    file.write_text(json.dumps(saved | {"num_hidden_layers": 10**6}))
+    ranks.run(1, refused_as_too_large, tmp_path)
+
+
+def refused_as_too_large(folder):
+    with pytest.raises(AutoparError, match="over the limit"):
+        autopar.from_pretrained(folder)
 
 
 @pytest.mark.wide

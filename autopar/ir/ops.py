@@ -158,6 +158,17 @@ def view_base(node: fx.Node) -> fx.Node:
     return node
 
 
+def part_of_chunk(node: fx.Node) -> range | None:
+    """The elements of a fetched chunk that a view lies in. None for a whole chunk, and for any other tensor."""
+    while is_view(node):
+        source = operand(node)
+        if source.target is fetched and operand(source).target is start_fetch:
+            bounds = node.args[1:3] if node.target is chunk_weight else node.args[2:4]
+            return range(*bounds)  # type: ignore[arg-type]
+        node = source
+    return None
+
+
 def storage_of(node: fx.Node) -> fx.Node:
     """Like `view_base`, but one of an op's several results is a tensor of its own."""
     while is_alias(node):

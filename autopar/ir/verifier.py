@@ -44,17 +44,27 @@ def _check_nodes(program: Program) -> None:
 
 
 def _check_waits(program: Program) -> None:
-    in_flight: dict[fx.Node, fx.Node] = {}
+    in_flight: dict[fx.Node, dict[fx.Node, None]] = {}
     for node in program.nodes:
         if node.target is ops.wait:
-            in_flight.pop(ops.view_base(ops.operand(ops.operand(node))), None)
+            in_flight.get(ops.view_base(ops.operand(ops.operand(node))), {}).pop(ops.operand(node), None)
             continue
-        if busy := [each for each in node.all_input_nodes if in_flight and ops.view_base(each) in in_flight]:
-            raise VerifierError(f"{node} touches {busy[0]} while {in_flight[ops.view_base(busy[0])]} is using it.")
+        for read in node.all_input_nodes:
+            for start in in_flight.get(ops.view_base(read), ()):
+                if not _lie_apart(node if ops.is_view(node) else read, ops.operand(start)):
+                    raise VerifierError(f"{node} touches {read} while {start} is using it.")
         if node.target in ops.STARTS:
             if [(user.target, facts(user).phase) for user in node.users] != [(ops.wait, facts(node).phase)]:
                 raise VerifierError(f"{node} must be read by exactly one wait, in its own phase.")
-            in_flight[ops.view_base(ops.operand(node))] = node
+            in_flight.setdefault(ops.view_base(ops.operand(node)), {})[node] = None
+
+
+def _lie_apart(one: fx.Node, other: fx.Node) -> bool:
+    """An offloaded chunk holds several buckets side by side, and they may travel at the same time."""
+    first, second = ops.part_of_chunk(one), ops.part_of_chunk(other)
+    if first is None or second is None:
+        return False
+    return max(first.start, second.start) >= min(first.stop, second.stop)
 
 
 def _check_gradients(program: Program) -> None:

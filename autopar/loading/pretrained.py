@@ -17,6 +17,7 @@ from autopar.cost_models.hardware import Cluster
 from autopar.errors import AutoparError
 from autopar.loading.files import catalogue, locate, read_json
 from autopar.loading.matching import broken_ties, entries_for
+from autopar.model_config import checked_values
 from autopar.model_loading import usual_model_class
 from autopar.parallel_module import ParallelModule
 from autopar.passes.user_pass.definition import Pass
@@ -118,6 +119,7 @@ def _config(transformers: Any, file: Path, values: dict[str, Any], model_class: 
         raise AutoparError(f"{file} describes a quantised model. Load unquantised weights.")
     config_class = config_class or transformers.CONFIG_MAPPING[kind]
     try:
+        values = checked_values(transformers, values, file.name, config_class, declared_only=True)
         # Transformers' own reader decodes the infinities that it writes, but takes only plain UTF-8.
         decode = getattr(config_class, "_decode_special_floats", dict)
         config, unused = config_class.from_dict(decode(values), return_unused_kwargs=True, **overrides)
