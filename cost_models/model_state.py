@@ -1,11 +1,15 @@
 """The bytes of weights, gradients and optimizer state that one rank holds."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from autopar.cost_models.optimizers import OptimizerCost
-from autopar.ir.program import Program
+from autopar.ir.program import Parameter, Program
 from autopar.ir.sharding import Segment
+from autopar.ir.whole_owners import assign_owners, needs_owner, round_bytes, state_load
+
+_COPIES_IN_A_ROUND = 5
+"""The weights, the gradients, their tensor-parallel slices, and the two buffers of an all-to-all."""
 
 
 @dataclass(frozen=True)
@@ -17,6 +21,8 @@ class ModelState:
     largest_owned_bytes: int
     counter_bytes: int
     """The optimizer's scalars, such as each tensor's step count."""
+    collected_bytes: int = 0
+    """What a step holds for a while to show the optimizer whole tensors."""
 
     @property
     def total_bytes(self) -> int:
@@ -29,10 +35,13 @@ def model_state(
     """For the rank at `index` in its shard group: of `segments`, by default those that are not offloaded."""
     if segments is None:
         segments = [each for each in program.partition.segments if not each.offload] if program.partition else []
-    stored, padding, owned = 0, 0, []
+    stored, padding = 0, 0
+    owned: dict[int, Parameter] = {}
+    updated: list[Parameter] = []
+    wholes, collected_bytes = _wholes(program, optimizer, index)
     if program.partition is None:
-        owned = [(each, each.shape) for number, each in enumerate(program.parameters) if program.holds(number)]
-        stored = sum(parameter.nbytes for parameter, _ in owned)
+        owned = {number: each for number, each in enumerate(program.parameters) if program.holds(number)}
+        stored, updated = sum(parameter.nbytes for parameter in owned.values()), list(owned.values())
     for segment in segments:
         bucket, ranks = segment.bucket, program.mesh.shard
         if not program.holds(bucket.slots[0].parameter):
@@ -49,9 +58,46 @@ def model_state(
             ) * bucket.dtype.itemsize
         for slot in bucket.slots if share else ():
             parameter, numel = program.parameters[slot.parameter], len(bucket.owned(slot, index, ranks))
-            owned.append((parameter, parameter.shape if numel == slot.numel else (numel,)))
-    trained = [(each.dtype.itemsize, shape, each.numel) for each, shape in owned if each.trainable]
-    sizes = [itemsize * (shape[0] if len(shape) == 1 else numel) for itemsize, shape, numel in trained]
-    state = sum(itemsize * optimizer.state_numel(shape) for itemsize, shape, _ in trained)
-    counters = 4 * optimizer.counters * len(trained)
-    return ModelState(stored, sum(sizes) + padding, state, max(sizes, default=0), counters)
+            owned[slot.parameter] = parameter if numel == slot.numel else replace(parameter, shape=(numel,))
+        here = wholes if not optimizer.elementwise and needs_owner(segment, program.mesh) else owned
+        updated += [here[number] for number in bucket.parameters if number in here]
+    gradient_bytes = sum(each.nbytes for each in owned.values() if each.trainable) + padding
+    updated = [each for each in updated if each.trainable]
+    return ModelState(
+        stored,
+        gradient_bytes,
+        sum(each.dtype.itemsize * optimizer.state_numel(each.shape) for each in updated),
+        max((each.nbytes for each in updated), default=0),
+        4 * optimizer.counters * len(updated),
+        collected_bytes if gradient_bytes or updated else 0,
+    )
+
+
+def _wholes(program: Program, optimizer: OptimizerCost, index: int) -> tuple[dict[int, Parameter], int]:
+    """The parameters that a rank collects whole for its optimizer, and the most bytes that this takes at a time."""
+    partition, mesh = program.partition, program.mesh
+    if optimizer.elementwise or partition is None:
+        return {}, 0
+    unsplit = {
+        number: _unsplit(program, number)
+        for number, (segment, _) in partition.places.items()
+        if needs_owner(segment, mesh) and program.holds(number) and program.parameters[number].trainable
+    }
+    loads = {
+        number: state_load(each.shape, optimizer.factored) * each.dtype.itemsize for number, each in unsplit.items()
+    }
+    place = {("shard", index), ("tp", mesh.index("tp", program.rank))}
+    owners = assign_owners(loads, partition, mesh, {})
+    own = {number: unsplit[number] for number, owner in owners.items() if place.issuperset(owner)}
+    largest_bytes = max((each.nbytes for each in unsplit.values()), default=0)
+    return own, _COPIES_IN_A_ROUND * round_bytes(sum(each.nbytes for each in own.values()), largest_bytes)
+
+
+def _unsplit(program: Program, number: int) -> Parameter:
+    parameter = program.parameters[number]
+    if number not in program.splits:
+        return parameter
+    split, shape = program.splits[number].split, list(parameter.shape)
+    units = split.count(program.mesh.index("tp", program.rank), program.mesh.tp)
+    shape[split.dim] = int(shape[split.dim] // units * split.units)
+    return replace(parameter, shape=tuple(shape))

@@ -1,7 +1,8 @@
 """What is known about an optimizer from its name."""
 
-import math
 from dataclasses import dataclass
+
+from autopar.ir.whole_owners import state_load
 
 
 @dataclass(frozen=True)
@@ -9,7 +10,7 @@ class OptimizerCost:
     copies: int
     """State tensors of the parameter's size."""
     elementwise: bool = True
-    """Whether updating the parts of a tensor separately gives the same result."""
+    """Whether it is one of torch's classes that see pieces of tensors. Any other gets them whole, on one owner each."""
     factored: bool = False
     """Whether a matrix has only row and column statistics."""
     temporaries: int = 3
@@ -18,9 +19,7 @@ class OptimizerCost:
     """Float32 scalars per parameter."""
 
     def state_numel(self, shape: tuple[int, ...]) -> int:
-        if self.factored and len(shape) > 1:
-            return math.prod(shape[:-2]) * (shape[-1] + shape[-2])
-        return self.copies * math.prod(shape)
+        return self.copies * state_load(shape, self.factored)
 
 
 OPTIMIZERS = {
@@ -32,7 +31,7 @@ OPTIMIZERS = {
     "adamw": OptimizerCost(2),
     "adamw-fused": OptimizerCost(2, temporaries=0),
     "asgd": OptimizerCost(1, counters=3),
-    "lion": OptimizerCost(1),
+    "lion": OptimizerCost(1, elementwise=False),
     "muon": OptimizerCost(1, elementwise=False),
     "nadam": OptimizerCost(2, counters=2),
     "radam": OptimizerCost(2),
@@ -44,5 +43,5 @@ OPTIMIZERS = {
 
 
 def optimizer_cost(name: str | None) -> OptimizerCost:
-    """An optimizer that was not named is priced as Adam, and not trusted with parts of a tensor."""
-    return OptimizerCost(2, elementwise=False) if name is None else OPTIMIZERS[name]
+    """An optimizer that was not named is priced as Adam."""
+    return OPTIMIZERS[name or "adam"]

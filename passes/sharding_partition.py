@@ -46,10 +46,10 @@ def choose_partition(program: Program, context: Context, explain: bool = True) -
     kinds = ["construction", "even"] if kind == "auto" else [kind]
     if program.mesh.shard == 1:
         return _whole(program, context, kinds[0])
-    if kind != "even":
-        partition = _whole(program, context, kinds[0])
-    if kind == "even" or (kind == "auto" and partition.imbalance > UNBALANCED and context.costs.optimizer.elementwise):
-        partition = _even(program, context)
+    partition = _even(program, context) if kind == "even" else _whole(program, context, kinds[0])
+    if kind == "auto" and partition.imbalance > UNBALANCED:
+        owners = tuple(partition.places[index][0].bucket.owner for index in range(len(program.parameters)))
+        partition = replace(_even(program, context), uncut_owners=owners)
     if not explain:
         return partition
     baselines = [_whole(program, context, each) for each in ("construction", "greedy") if each != partition.kind]

@@ -1,7 +1,7 @@
 """An optimizer's state by parameter name, whoever owns it.
 
-A state tensor with its parameter's shape is divided like the parameter. Any other value, such as a step count or
-Adafactor's factors, is whole on each rank that owns a part.
+A state tensor with its parameter's shape is divided as the optimizer's layout says. Any other value, such as a step
+count or Adafactor's factors, is whole on each rank that owns a part.
 """
 
 import math
@@ -17,10 +17,12 @@ from autopar.checkpoint.pieces import Part, is_writer, placed_part, whole_part
 from autopar.checkpoint.transfer import Reads
 from autopar.checkpoint.values import decode, encode
 from autopar.errors import CheckpointError
+from autopar.runtime.meeting import local_state_dicts
 from autopar.runtime.offload_store import Store
-from autopar.runtime.optimizer_hooks import STAMP, check_stamps, stamp_state_dicts
+from autopar.runtime.optimizer_hooks import layout_of, settle_state
+from autopar.runtime.optimizer_layout import empty_tensors, holds_state, outside_placement
+from autopar.runtime.optimizer_state_dict import STAMP
 from autopar.runtime.placement import Placement
-from autopar.runtime.sharded_tensor import ShardedTensor
 from autopar.runtime.weights import Weights
 
 
@@ -35,8 +37,7 @@ class _Member:
 
     @property
     def is_owned(self) -> bool:
-        placement = self.placement
-        return placement.is_here and (math.prod(placement.local_shape) > 0 or not math.prod(placement.shape))
+        return holds_state(self.placement)
 
     @property
     def is_cut(self) -> bool:
@@ -44,20 +45,16 @@ class _Member:
 
 
 def _members(optimizer: Optimizer, weights: Weights) -> list[list[_Member]]:
-    indices = {id(parameter): index for index, parameter in enumerate(weights.parameters)}
-    groups, outside = [], 0
+    layout, groups, outside = layout_of(_unwrapped(optimizer)), [], 0
     for group in optimizer.param_groups:
         members = []
         for parameter in group["params"]:
-            if (index := indices.get(id(parameter))) is None:
-                # Only a pipeline's last stage runs the loss, and so trains what lies outside the model.
-                shape, last = tuple(parameter.shape), weights.world.mesh.pp - 1
-                name, outside = f"<outside the model {outside}, shape {list(shape)}>", outside + 1
-                holders = (last, *range(last))
-                members.append(_Member(name, parameter, Placement(weights.world, name, shape, None, holders=holders)))
+            if (placement := layout.get(parameter)) is None:
+                name, outside = f"<outside the model {outside}, shape {list(parameter.shape)}>", outside + 1
+                members.append(_Member(name, parameter, outside_placement(weights.world, name, parameter.shape)))
             else:
-                store = weights.store_of(weights.partition.places[index][0].bucket)
-                members.append(_Member(weights.described[index].name, parameter, weights.ownership[index], store))
+                store = weights.store_of(weights.partition.places[weights.index_of(parameter)][0].bucket)
+                members.append(_Member(placement.name, parameter, placement, store))
         groups.append(members)
     return groups
 
@@ -76,8 +73,9 @@ def _class_name(optimizer: Optimizer) -> str:
 
 def describe_optimizer(optimizer: Optimizer, weights: Weights, key: str, parts: dict[str, Part]) -> dict[str, Any]:
     """This rank's share of the manifest's entry. What it writes of the tensors is added to `parts`."""
-    check_stamps(optimizer)
-    groups, packed = _members(optimizer, weights), dict(optimizer.state_dict())
+    settle_state(_unwrapped(optimizer))
+    with local_state_dicts():
+        groups, packed = _members(optimizer, weights), dict(optimizer.state_dict())
     states, settings = dict(packed.pop("state")), packed.pop("param_groups")
     entry = {"class": _class_name(optimizer), "groups": [[each.name for each in group] for group in groups]}
     trees: dict[str, Any] = {}
@@ -85,7 +83,7 @@ def describe_optimizer(optimizer: Optimizer, weights: Weights, key: str, parts: 
         for member, number in zip(group, saved["params"], strict=True):
             if (state := states.pop(number, None)) and member.is_owned and is_writer(member.placement):
                 trees |= _describe_state(member, state, f"{key}/state/{member.name}", parts)
-    settings = [{name: value for name, value in each.items() if name not in ("params", STAMP)} for each in settings]
+    settings = [{name: value for name, value in each.items() if name != "params"} for each in settings]
     tensors: dict[str, torch.Tensor] = {}
     shared = encode(packed | {"state": states, "param_groups": settings}, f"{key}/shared", tensors)
     if weights.world.rank == 0:
@@ -99,12 +97,7 @@ def _describe_state(member: _Member, state: Any, key: str, parts: dict[str, Part
     pieces = placed_part(torch.empty(placement.local_shape, device="meta"), placement).pieces
     leads = not pieces or not any(pieces[0].offsets)
     for name, tensor in tensors.items():
-        if isinstance(tensor, ShardedTensor):  # Made from the parameter before the first step, as Adagrad's is.
-            local, is_same = tensor.shard.local, tensor.shard.placement.key == placement.key
-            parts[name] = placed_part(local if is_same else placement.within(local), placement)
-        elif member.is_cut and tensor.shape == placement.shape:
-            parts[name] = placed_part(placement.take(tensor), placement)
-        elif member.is_cut and tensor.shape == placement.local_shape:
+        if member.is_cut and tensor.shape == placement.local_shape:
             parts[name] = placed_part(tensor, placement)
         elif member.is_cut and tensor.numel() > 1:
             raise _needs_whole(name, member)
@@ -116,7 +109,7 @@ def _describe_state(member: _Member, state: Any, key: str, parts: dict[str, Part
 def _needs_whole(key: str, member: _Member) -> CheckpointError:
     return CheckpointError(
         f"The optimizer state {key} does not have one value per element of {member.name}, and this strategy cuts that "
-        "parameter. Use partition='construction' and tp=1."
+        "parameter for an elementwise optimizer. Keep that value outside optimizer.state, and save it in extra."
     )
 
 
@@ -190,6 +183,8 @@ class OptimizerLoad:
         for member in self._owned:  # First, so that the old and the new state are never held together.
             optimizer.state.pop(member.parameter, None)
         unowned = {key: value for key, value in optimizer.state.items() if isinstance(key, torch.Tensor)}
+        for state in unowned.values():
+            empty_tensors(state)
         states = self._states(is_rehearsal=False)
         self._reads.run()
         packed = pack([[each.name for each in group] for group in self._groups], self._shared, states)
@@ -200,7 +195,8 @@ class OptimizerLoad:
         optimizer.state.update(unowned)
         for member in self._owned:
             _undo_casts(optimizer.state.get(member.parameter, {}), states.get(member.name, {}))
-        stamp_state_dicts(_unwrapped(optimizer))
+        for member in (each for group in self._groups for each in group if each.name in self._entry["state"]):
+            optimizer.state.setdefault(member.parameter, {})  # So that every rank can delete it.
 
 
 def _undo_casts(loaded: dict[Any, Any], saved: dict[Any, Any]) -> None:

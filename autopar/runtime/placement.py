@@ -9,6 +9,7 @@ import torch
 
 from autopar.ir.mesh import Axis
 from autopar.ir.split import Split
+from autopar.ir.whole_owners import Owner
 from autopar.runtime.world import World
 
 
@@ -26,10 +27,18 @@ class Placement:
     """This rank's elements of the flattened slice, where that is sharded."""
     holders: tuple[int, ...] = (0,)
     """The places along the pipeline that have the tensor. The ranks elsewhere have no element of it."""
+    owner: Owner = ()
+    """The rank that has all of it, where it is neither split nor cut."""
+
+    def whole_on(self, owner: Owner) -> "Placement":
+        """The same tensor, whole on one rank."""
+        # No other placement is equal: the pipeline stages that lack the tensor do not know its owner.
+        return Placement(self.world, self.name, self.shape, object(), holders=self.holders, owner=owner)
 
     @cached_property
     def is_here(self) -> bool:
-        return self.world.index("pp") in self.holders
+        is_owner = all(self.world.index(axis) == index for axis, index in self.owner)
+        return is_owner and self.world.index("pp") in self.holders
 
     def counts(self, axis: Axis) -> bool:
         """Whether this rank's part counts in a sum along `axis`. Of several copies, the first does."""
@@ -41,7 +50,7 @@ class Placement:
     def axes(self) -> tuple[Axis, ...]:
         """The mesh axes along which ranks hold different parts."""
         differs: dict[Axis, object] = {"shard": self.owned is not None, "tp": self.split, "pp": self.world.mesh.pp > 1}
-        return tuple(axis for axis in differs if differs[axis])
+        return tuple(axis for axis in differs if differs[axis] or axis in dict(self.owner))
 
     @property
     def _place(self) -> tuple[int, int]:

@@ -14,19 +14,17 @@ import torch
 import torch.distributed as dist
 
 from autopar.errors import AutoparError
+from autopar.runtime.meeting import meet
 from autopar.runtime.offload_store import release
 from autopar.runtime.placement import Placement
 from autopar.torch_private import no_torch_function, pytree, without_torch_function, wrapper_tensor, written_arguments
 
 aten = torch.ops.aten
-_LOCAL = {"copy_", "fill_", "zero_", "_to_copy", "empty_like", "zeros_like", "ones_like", "full_like", "masked_fill_"}
+_LOCAL = {"copy_", "fill_", "zero_", "empty_like", "zeros_like", "ones_like", "full_like", "masked_fill_"}
 _LOCAL |= {"lerp_", "clamp_", "nan_to_num_", "clamp_min_", "clamp_max_", "eq", "ne"}
 _CONSTANT = {"detach", "empty_like", "zeros_like", "ones_like", "full_like"}
 _VERSIONS = itertools.count()
-_PART_ONLY = (
-    "A sharded tensor holds one rank's part only. Call save_pretrained on the compiled model, on all ranks, "
-    "or save autopar.full_state_dict(model)."
-)
+WAYS_TO_SAVE = "Call autopar.save or the compiled model's save_pretrained, or save autopar.full_state_dict(model)."
 
 
 class Family(Protocol):
@@ -118,11 +116,20 @@ class _Gathering(torch.Tensor):
         array.flags.writeable = False
         return array
 
-    def __reduce_ex__(self, protocol: Any) -> NoReturn:
-        raise AutoparError(_PART_ONLY)
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Saved as a plain tensor on the CPU. A refusal would come too late: `torch.save` has emptied its file."""
+        whole = _host_copy(self)
+        if whole is None:
+            placement = _source(self)[0].placement
+            if placement.axes:
+                meet(placement.world, "pickling a sharded tensor", WAYS_TO_SAVE)
+            whole = self.whole().cpu()
+        if isinstance(self, ShardedParameter):
+            whole = torch.nn.Parameter(whole, self.requires_grad)
+        return whole.__reduce_ex__(protocol)
 
     def untyped_storage(self) -> NoReturn:
-        raise AutoparError(_PART_ONLY)
+        raise AutoparError(f"A sharded tensor holds one rank's part only. {WAYS_TO_SAVE}")
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -131,6 +138,8 @@ class _Gathering(torch.Tensor):
 
 class ShardedTensor(_Gathering):
     shard: Shard
+    host_copy: tuple[int, torch.Tensor] | None = None
+    """A version of the shard and the whole value then, with which one rank can save this tensor alone."""
 
     @staticmethod
     def __new__(cls: type, shard: Shard) -> Any:
@@ -143,7 +152,7 @@ class ShardedTensor(_Gathering):
 
     @property  # type: ignore[override]
     def data(self) -> torch.Tensor:
-        return ShardedTensor(self.shard)
+        return _with_host_copy(ShardedTensor(self.shard), self)
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
@@ -161,10 +170,25 @@ class ShardedTensor(_Gathering):
         self.shard = Shard(local if same else local.detach().clone(), placement, self.shard.family)
 
     def __deepcopy__(self, memo: Any) -> torch.Tensor:
-        return ShardedTensor(Shard(self.shard.settled().clone(), self.shard.placement))
+        return _with_host_copy(ShardedTensor(Shard(self.shard.settled().clone(), self.shard.placement)), self)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"ShardedTensor({self.shard.placement.name}, shape={tuple(self.shape)}, local={self.shard.local!r})"
+
+
+def _host_copy(tensor: torch.Tensor) -> torch.Tensor | None:
+    if not isinstance(tensor, ShardedTensor) or tensor.host_copy is None:
+        return None
+    version, whole = tensor.host_copy
+    return whole if version == tensor.shard.version else None
+
+
+def _with_host_copy(tensor: ShardedTensor, source: torch.Tensor) -> ShardedTensor:
+    """For an alias, a copy or a cast of `source`."""
+    if (whole := _host_copy(source)) is not None:
+        is_alias = tensor.shard is _source(source)[0]
+        tensor.host_copy = (tensor.shard.version, whole.to(tensor.dtype, copy=not is_alias))
+    return tensor
 
 
 def _direct(name: str) -> Any:
@@ -251,7 +275,9 @@ def _dispatch(func: Any, args: Any, kwargs: Any) -> Any:
         raise _NeedsWhole
     if isinstance(first, ShardedTensor):
         if name in ("detach", "alias"):
-            return ShardedTensor(first.shard)
+            return _with_host_copy(ShardedTensor(first.shard), first)
+        if name in ("clone", "_to_copy"):
+            return _with_host_copy(_locally(func, args, kwargs, first.shard.placement, []), first)
         if name == "zero_" and first.shard.unreduced:
             first.shard.local.zero_()
             return first

@@ -32,7 +32,9 @@ LAYOUTS = {
 NAMES = list(LAYOUTS)
 ROW_27 = [("zero3 even", each, "adamw", 2) for each in ("zero3", "tp", "one")] + [("zero1", "zero0", "adamw", 0)]
 PER_TENSOR = [
-    (*pair, name, 2) for name in ("adafactor", "transformers", "muon") for pair in (("zero3", "zero1"), ("pp", "disk"))
+    (*pair, name, 2)
+    for name in ("adafactor", "transformers", "muon")
+    for pair in (("tp", "zero2 even"), ("zero3", "tp zero1 even"), ("cpu", "uneven tp"), ("pp", "disk"))
 ]
 CASES = [
     *ROW_27,
@@ -55,7 +57,9 @@ def resume(strategy, optimizer, path):
     return job.train(STEPS - job.step), job.state()
 
 
-@pytest.mark.parametrize(("saver", "loader", "optimizer", "steps"), sweep(CASES, [ROW_27[0], ROW_27[1], ROW_27[3]]))
+@pytest.mark.parametrize(
+    ("saver", "loader", "optimizer", "steps"), sweep(CASES, [ROW_27[0], ROW_27[1], ROW_27[3], PER_TENSOR[0]])
+)
 def test_resumed_run_follows_the_uninterrupted_one(ranks, tmp_path, saver, loader, optimizer, steps):
     reference = Job(None, optimizer)
     losses = reference.train(STEPS)
@@ -132,6 +136,7 @@ def continue_a_single_process(strategy, optimizer):
 
 
 WHOLE = [("zero2 even", "adamw"), ("tp zero1 even", "sgd"), ("zero3", "adafactor"), ("pp", "adamw"), ("disk", "adamw")]
+WHOLE += [("tp zero1 even", "adafactor"), ("cpu", "transformers")]
 
 
 @pytest.mark.parametrize(("layout", "optimizer"), sweep(WHOLE, WHOLE[:1]))

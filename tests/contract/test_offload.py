@@ -169,8 +169,8 @@ def test_optimizers_hooks_schedulers_and_saved_state_see_one_step(ranks, name, z
     ranks.run(2, check_training, STACK, {"zero": zero, "offload": tier}, watched, make=OPTIMIZERS[name])
 
 
-def with_closure_and_scaler(run):
-    optimizer, scaler = adamw(run.model.parameters()), torch.amp.GradScaler("cpu", init_scale=4.0)
+def with_closure_and_scaler(run, make=adamw):
+    optimizer, scaler = make(run.model.parameters()), torch.amp.GradScaler("cpu", init_scale=4.0)
 
     def closure():
         for rank in run.turns():

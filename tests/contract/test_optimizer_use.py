@@ -4,11 +4,10 @@ import copy
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn, optim
 
 import autopar
-from tests.support.marks import stages
+from tests.support.marks import stages, sweep
 from tests.support.reference import adamw, check_training, sgd, train
 from tests.support.zoo import ZOO, loss_of
 
@@ -46,26 +45,27 @@ def test_each_rank_may_reload_its_own_optimizer_state(ranks, zero):
     ranks.run(2, check_training, "mlp", {"zero": zero}, train_through_a_round_trip)
 
 
-def compiled_with_gradients(partition="construction"):
-    model = autopar.compile(ZOO["mlp"].model(), WHOLE | {"partition": partition})
+def compiled_with_gradients():
+    model = autopar.compile(ZOO["mlp"].model(), WHOLE)
     loss_of(model(**ZOO["mlp"].batch())).backward()
     return model
 
 
-def load_the_state_of_rank_zero(partition):
-    model = compiled_with_gradients(partition)
-    first, second = adamw(model.parameters()), adamw(model.parameters())
-    first.step()
-    saved = [first.state_dict()]
-    dist.broadcast_object_list(saved)
-    second.load_state_dict(saved[0])
-    with pytest.raises(autopar.AutoparError, match="one per rank"):
-        second.step()
+def train_with_a_reset(run, make):
+    optimizer = make(run.model.parameters())
+    train(run, lambda _: optimizer, steps=2)
+    for name in ("first.weight", "head.bias"):
+        del optimizer.state[run.parameter(name)]
+    train(run, lambda _: optimizer, steps=2)
 
 
-@pytest.mark.parametrize("partition", ["construction", "even"])
-def test_optimizer_state_of_another_rank_is_refused_on_all(ranks, partition):
-    ranks.run(2, load_the_state_of_rank_zero, partition)
+RESETS = [({"zero": 1, "partition": "construction"}, adamw), ({"zero": 3, "partition": "even"}, optim.Adafactor)]
+RESETS += [({"tp": 2}, adamw), ({"tp": 2}, optim.Adafactor), ({"zero": 2, "partition": "even"}, adamw)]
+
+
+@pytest.mark.parametrize(("strategy", "make"), sweep(RESETS, RESETS[:2]))
+def test_every_rank_may_delete_the_state_of_a_parameter(ranks, strategy, make):
+    ranks.run(2, check_training, "mlp", strategy, train_with_a_reset, make=make)
 
 
 class AlwaysDecays(optim.Optimizer):

@@ -73,7 +73,7 @@ def test_elementwise_optimizer_is_exact_on_cut_tensors(ranks, zero, name):
 
 
 @stages(3)
-def test_automatic_partition_keeps_tensors_whole_for_a_declared_adafactor(ranks, zero):
+def test_automatic_partition_suits_a_declared_adafactor(ranks, zero):
     ranks.run(4, check_training, "mlp", {"zero": zero, "optimizer": "adafactor"}, optimizer=optim.Adafactor)
 
 
@@ -122,13 +122,6 @@ def test_optimizer_that_couples_tensors_is_refused_when_sharded(ranks, zero, nam
     for message in ranks.run(2, refuse_optimizer, {"zero": zero, "partition": "construction"}, name):
         assert class_name in message
         assert "zero" in message
-
-
-@pytest.mark.parametrize("name", PER_TENSOR)
-@stages(2, among=[1, 2, 3])
-def test_optimizer_that_needs_whole_tensors_is_refused_when_they_are_cut(ranks, zero, name):
-    for message in ranks.run(2, refuse_optimizer, {"zero": zero, "partition": "even"}, name):
-        assert "partition" in message
 
 
 def two_optimizers(run):

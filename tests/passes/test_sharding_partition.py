@@ -1,7 +1,6 @@
 """Who owns what."""
 
 import random
-import warnings
 from itertools import combinations_with_replacement, pairwise
 
 import pytest
@@ -82,12 +81,12 @@ def test_even_balances_gpt2_over_64_ranks_within_two_percent(bucket_mb):
     ("first", "optimizer", "kind"),
     [
         (1000, "adamw", "even"),
-        (1000, "adafactor", "construction"),
-        (1000, None, "construction"),
+        (1000, "adafactor", "even"),
+        (1000, None, "even"),
         (10, "adamw", "construction"),
     ],
 )
-def test_auto_cuts_only_unbalanced_models_under_an_elementwise_optimizer(first, optimizer, kind):
+def test_auto_cuts_unbalanced_models_whatever_the_optimizer(first, optimizer, kind):
     program = of_shapes([(first, 8), (10, 8), (10, 8), (10, 8)])
     assert resolved(program, 2, zero=2, optimizer=optimizer).strategy.partition == kind
 
@@ -109,17 +108,12 @@ def test_runs_follow_the_order_asked_for(kind, runs):
     assert [(each.bucket.owner, each.bucket.parameters) for each in partition.segments] == list(enumerate(runs))
 
 
-def warnings_of_compile(rows, partition):
-    model = nn.Sequential(nn.Embedding(rows, 8), nn.Linear(8, 8, bias=False))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        autopar.compile(model, {"zero": 2, "partition": partition})
-    return [str(each.message) for each in caught if '"even"' in str(each.message)]
-
-
-@pytest.mark.parametrize(
-    ("rows", "partition", "count"),
-    [(500, "construction", 1), (500, "greedy", 1), (500, "auto", 1), (500, "even", 0), (8, "construction", 0)],
-)
-def test_rank_0_warns_naming_even_when_whole_tensors_balance_badly(ranks, rows, partition, count):
-    assert list(map(len, ranks.run(2, warnings_of_compile, rows, partition))) == [count, 0]
+def test_default_partition_scales_as_well_as_with_the_optimizer_named():
+    with torch.device("meta"):
+        model = nn.Sequential(nn.Embedding(128_000, 4096), *(nn.Linear(4096, 4096) for _ in range(4)))
+    ids = torch.zeros(1, 8, dtype=torch.long)
+    unnamed, named = (
+        autopar.estimate(model, {"zero": 3, "optimizer": name}, ids, cluster="64xh100").peak_bytes
+        for name in (None, "adamw")
+    )
+    assert unnamed == named
