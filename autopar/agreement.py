@@ -1,12 +1,10 @@
 """Run the passes for a trace so that all ranks end up with collectives that match, within the memory budget."""
 
-import zlib
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
 from autopar.cost_models.prediction import Profile
-from autopar.ir.listing import listing
 from autopar.ir.program import Program
 from autopar.passes.chunked_loss import worth_chunking
 from autopar.passes.context import Decision, Settled, budget_bytes
@@ -27,7 +25,6 @@ class Fitted:
     outcomes: list[Outcome]
     profile: Profile
     """Of the first tensor-parallel rank, which has the largest parts, so that its whole group judges alike."""
-    fingerprint: int
     form: Hashable
 
     @property
@@ -91,16 +88,18 @@ class Agreement:
             return replace(self.resolution.settled, schedule=mine[0].program.schedule), decisions
 
         def adopt() -> int:
-            if agreed[0] != proposals[self.world.rank][0]:
+            if agreed[0] != own[0]:
                 mine.append(self._run(traced(), kind, accumulating))
             return mine[-1].profile.peak_bytes
 
-        proposals = self.world.together("compiling its first call of this kind", propose, kind)
+        world, activity = self.world, "compiling its first call of this kind"
+        own = world.checked(activity, propose, kind)
         # A trace without a backward has no gradient buckets to offer, nor a schedule for one that has.
-        training = [rank for rank, each in enumerate(proposals) if each[0].schedule and each[0].schedule.gradients]
-        peers = self.world.peers("stage")
-        agreed = self._schedules[kind] = proposals[next((rank for rank in training if rank in peers), peers[0])]
-        needed_bytes = max(self.world.together("adopting the agreed collectives", adopt))
+        trains = bool(own[0].schedule and own[0].schedule.gradients)
+        training = world.maximum(activity, lambda: trains)
+        _, first = world.maximum(activity, lambda: (trains, -world.rank), "stage")
+        agreed = self._schedules[kind] = world.share(activity, own, -first, "stage")
+        needed_bytes = world.maximum("adopting the agreed collectives", adopt)
         if needed_bytes > self.budget_bytes or (not training and isinstance(kind, tuple) and kind[0]):
             del self._schedules[kind]
         return mine[-1], needed_bytes
@@ -113,12 +112,4 @@ class Agreement:
             outcomes = [
                 replace(each, decisions=decisions) if each.name == _SCHEDULING_PASS else each for each in outcomes
             ]
-        # The listing has the sizes of the call that was traced, and a pipeline's ranks may refit at different ones.
-        fingerprint = (
-            zlib.crc32(listing(replace(program, symbols=())).encode())
-            if resolution.mesh.tp * resolution.mesh.pp > 1
-            else 0
-        )
-        return Fitted(
-            outcomes, resolution.costs(leading, accumulating).profile(leading), fingerprint, self.form(program)
-        )
+        return Fitted(outcomes, resolution.costs(leading, accumulating).profile(leading), self.form(program))

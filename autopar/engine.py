@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
@@ -14,16 +15,19 @@ from autopar.agreement import Agreement, Fitted
 from autopar.capture.call import Call, describe_call
 from autopar.capture.python_state import PythonState
 from autopar.capture.trace import Trace, trace
+from autopar.capture.value_guards import run_together
+from autopar.common_graph import with_common_graph
 from autopar.errors import AutoparError, CaptureError
 from autopar.explanation import explanation, headline
 from autopar.ir import ops
 from autopar.ir.facts import facts
-from autopar.ir.program import Program
+from autopar.ir.program import Parameter, Program
 from autopar.passes.dumps import write_dumps
 from autopar.passes.order import Outcome
 from autopar.planner.skeleton import skeleton
 from autopar.report import write_program_report
 from autopar.runtime.executable import Executable, Session
+from autopar.runtime.world import World
 from autopar.strategy import Strategy, compute_dtype
 from autopar.torch_private import gradient_hooks
 
@@ -31,7 +35,7 @@ _MOST_TRACES = 32
 _REMEMBERED_SIZES = 4096
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Compiled:
     trace: Trace
     variants: list[list[tuple[Fitted, Executable]]]
@@ -56,6 +60,7 @@ class Engine:
         session.latest = session.complete = Executable(
             self.resolution.run_passes(everything, *place)[-1].program, session
         )
+        self.world.roll_call("about to exchange its working copies")
         session.refresh_working_copies()
         session.graphs.clear()
 
@@ -71,6 +76,8 @@ class Engine:
             or any(each.grad is not None for each in call.parameters)
         )
         compiled = self.compiled_for(call, accumulating)
+        if self.world.mesh.pp > 1:
+            _refuse_tests_of_changing_state(compiled.trace, call)
         return call, compiled.trace, self._within_budget(compiled, call, accumulating)
 
     def describe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
@@ -87,10 +94,15 @@ class Engine:
 
     def compiled_for(self, call: Call, accumulating: bool = False) -> _Compiled:
         shapes = call.shapes
-        for position, compiled in enumerate(self._compiled):
-            if compiled.trace.call_key == call.key and compiled.trace.accepts(shapes):
-                self._compiled.insert(0, self._compiled.pop(position))
-                return compiled
+        fitting = [each for each in self._compiled if each.trace.call_key == call.key and each.trace.accepts(shapes)]
+        traces = [each.trace for each in fitting]
+        verdicts = run_together([each.value_guards.run([*call.tensors, *each.constants]) for each in traces])
+        if right := [each for each, numbers in zip(fitting, verdicts, strict=True) if numbers is not None]:
+            # One without guards is right for any values, and so cannot have taken a shortcut for these.
+            compiled = min(right, key=lambda each: not each.trace.value_guards.everything.steps)
+            self._compiled.remove(compiled)
+            self._compiled.insert(0, compiled)
+            return compiled
         traced = cache(lambda: self._trace(call))
         fitted = self._agreement.fit(lambda: traced().program, *call_kind(call), accumulating)
         return self.add(traced(), fitted)
@@ -104,9 +116,7 @@ class Engine:
             for dim, size in enumerate(sizes)
             if size != call.tensors[tensor].shape[dim]
         }
-        traced = trace(self.model, call, self.world.device, varying, compute_dtype(self.resolution.strategy))
-        refuse_weight_updates(traced.program, self.world.size)
-        return traced
+        return trace_on(self.world, self.resolution.strategy, self.model, call, varying, self.weights.described)
 
     def _within_budget(self, compiled: _Compiled, call: Call, accumulating: bool) -> list[Executable]:
         key, program = (call.shapes, accumulating), compiled.trace.program
@@ -130,7 +140,7 @@ class Engine:
         return compiled.chosen[key]
 
     def _variant(self, stages: list[Fitted]) -> list[tuple[Fitted, Executable]]:
-        return [(each, Executable(each.program, self.session, each.fingerprint)) for each in stages]
+        return [(each, Executable(each.program, self.session)) for each in stages]
 
     def add(self, traced: Trace, stages: list[Fitted]) -> _Compiled:
         compiled, fitted = _Compiled(traced, [self._variant(stages)]), stages[0]
@@ -166,9 +176,36 @@ class Engine:
         return explanation(type(self.model).__name__, self._explained, self.resolution)
 
 
+def trace_on(
+    world: World,
+    strategy: Strategy,
+    model: nn.Module,
+    call: Call,
+    varying: Collection[tuple[int, int]] = (),
+    as_built: Sequence[Parameter] = (),
+) -> Trace:
+    traced = trace(model, call, world.device, varying, compute_dtype(strategy), as_built)
+    _refuse_weight_updates(traced.program, world.size)
+    if strategy.tp * strategy.pp == 1:
+        return traced
+    return replace(traced, program=with_common_graph(traced.program, world))
+
+
 def call_kind(call: Call) -> tuple[bool, tuple[bool, ...]]:
     """What the collectives between data-parallel ranks depend on."""
     return torch.is_grad_enabled(), tuple(parameter.requires_grad for parameter in call.parameters)
+
+
+def _refuse_tests_of_changing_state(traced: Trace, call: Call) -> None:
+    """A pipeline picks the traces of all its micro-batches before the first one runs."""
+    tested = set(traced.value_guards.everything.inputs)
+    for node in traced.program.calls(ops.write_back):
+        origin = facts(ops.operand(node)).origin
+        if origin and origin.kind == "tensor" and origin.index >= call.argument_count and origin.index in tested:
+            raise CaptureError(
+                f"The model branches on {ops.operand(node).name} and changes it ({facts(node).source}), which a "
+                "pipeline would learn too late. Select with torch.where, or use pp=1."
+            )
 
 
 def refuse_parameter_hooks(model: nn.Module) -> None:
@@ -180,7 +217,7 @@ def refuse_parameter_hooks(model: nn.Module) -> None:
             )
 
 
-def refuse_weight_updates(program: Program, world_size: int) -> None:
+def _refuse_weight_updates(program: Program, world_size: int) -> None:
     for node in program.calls(ops.write_back) if world_size > 1 else ():
         origin = facts(ops.operand(node)).origin
         if origin and origin.kind == "parameter":
