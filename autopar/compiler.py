@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import warnings
 from collections.abc import Sequence
 from dataclasses import fields, replace
 from functools import cache
@@ -29,7 +28,6 @@ from autopar.loading.slots import slots_of
 from autopar.micro_batches import split_batch
 from autopar.parallel_module import ParallelModule
 from autopar.passes.order import PASSES, Outcome
-from autopar.passes.sharding_partition import UNBALANCED
 from autopar.passes.user_pass.definition import Pass, check_passes, describe_pass
 from autopar.planner.budget import refusal
 from autopar.planner.degrees import mesh_of, with_degrees
@@ -40,6 +38,7 @@ from autopar.residency import reserved_stores, wants_residency, with_finest_chun
 from autopar.runtime.executable import Session
 from autopar.runtime.gradients import Gradients
 from autopar.runtime.joining import DEFAULT_TIMEOUT_SECONDS, META, announce, count_local_ranks, joined_world
+from autopar.runtime.module_state_dict import watch_state_dicts
 from autopar.runtime.offload_store import Store
 from autopar.runtime.optimizer_hooks import is_compiled, watch_optimizers
 from autopar.runtime.weights import Weights
@@ -295,14 +294,6 @@ def _take_over(
     stores: dict[str, Store],
     source: Source,
 ) -> Session:
-    partition = placed.partition
-    assert partition
-    if partition.imbalance > UNBALANCED and world.rank == 0:
-        warnings.warn(
-            f"Whole tensors balance badly here: the heaviest rank holds {partition.imbalance:.2f} times the mean. "
-            'With an elementwise optimizer such as AdamW, use partition="even".',
-            stacklevel=3,
-        )
     with torch.no_grad():
         for attribute in attributes.values():
             copy_from_first_rank(attribute, world)
@@ -313,4 +304,5 @@ def _take_over(
             world.broadcast(buffer)
     session = Session(Gradients(weights))
     watch_optimizers(session)
+    watch_state_dicts(model)
     return session

@@ -16,6 +16,7 @@ from autopar.generation import served
 from autopar.loading.export import export
 from autopar.micro_batches import train_step
 from autopar.pipelining import Pipeline
+from autopar.runtime.meeting import local_state_dicts
 from autopar.runtime.sharded_tensor import ShardedTensor
 from autopar.strategy import Strategy
 
@@ -138,14 +139,16 @@ class ParallelModule(nn.Module):
         """
         model: Any = self._engine.model
         if others.get("state_dict") is not None:
-            model.save_pretrained(save_directory, max_shard_size=max_shard_size, **others)
+            with local_state_dicts():  # Peft asks submodules for their keys.
+                model.save_pretrained(save_directory, max_shard_size=max_shard_size, **others)
         elif others.keys() - {"state_dict"}:
             raise AutoparError(
                 f"save_pretrained takes {', '.join(others)} only with state_dict=autopar.full_state_dict(model). "
                 "Otherwise give just a folder and max_shard_size, on all ranks."
             )
         else:
-            export(model, self._engine.world, save_directory, max_shard_size)
+            with local_state_dicts():
+                export(model, self._engine.world, save_directory, max_shard_size)
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:

@@ -94,8 +94,8 @@ class CostModel:
 
     def optimizer_scratch_bytes(self, state: ModelState) -> int:
         """On a GPU torch's optimizers update all tensors at once, and on a CPU one at a time."""
-        if self.cluster.backend == "gloo":
-            return self.optimizer.temporaries * state.largest_owned_bytes
+        if self.cluster.backend == "gloo" or state.collected_bytes:
+            return self.optimizer.temporaries * state.largest_owned_bytes + state.collected_bytes
         return min(self.optimizer.temporaries, 1) * state.gradient_bytes
 
     def chunks(self, program: Program) -> dict[int, ModelState]:

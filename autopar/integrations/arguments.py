@@ -86,7 +86,7 @@ def with_precision(strategy: Strategy, args: Any, is_compiled: bool) -> Strategy
 
 
 def with_optimizer(strategy: Strategy, args: Any) -> Strategy:
-    """Named, it is priced rightly, and an elementwise one lets the partition cut tensors."""
+    """Named, it is priced rightly."""
     return replace(strategy, optimizer=strategy.optimizer or _OPTIMIZERS.get(_optimizer_name(args)))
 
 

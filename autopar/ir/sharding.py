@@ -105,6 +105,8 @@ class Partition:
     """The heaviest rank's load over the mean."""
     bucket_bytes: int | None = None
     """The bucket size, where the segments fix it because they are cut."""
+    uncut_owners: tuple[int | None, ...] = ()
+    """Where `"auto"` has cut tensors, each one's owner if it had not. Per-rank optimizer files may have that layout."""
 
     @cached_property
     def places(self) -> dict[int, tuple[Segment, Slot]]:
