@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from autopar.batch_pieces import Piece
 from autopar.capture.trace import Trace
 from autopar.engine import Engine
 from autopar.errors import AutoparError, CaptureError, OutOfStepError
@@ -19,8 +20,6 @@ from autopar.runtime.parcels import share
 from autopar.runtime.pipeline import MicroBatch, PipelineRun
 from autopar.runtime.stage_gradients import across_stages
 from autopar.strategy import timetable
-
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class Pipeline:
@@ -45,22 +44,22 @@ class Pipeline:
             return {}
 
         engine.session.refresh_working_copies()
-        ((trace, micro_batch),) = self._prepare("in a forward without gradients", [(args, kwargs)], 1)
+        ((trace, micro_batch),) = self._prepare("in a forward without gradients", [Piece(None, (args, kwargs))], 1)
         table = replace(timetable(engine.resolution.strategy, 1), kind="forward")
         PipelineRun(engine.session, table, [replace(micro_batch, conclude=keep)]).run()
         return trace.output(list(share(world, world.mesh.pp - 1, results).values()))
 
     def train(
         self,
-        calls: Sequence[Arguments],
+        pieces: Sequence[Piece],
         rounds: int,
-        loss_of: Callable[[int, Any], torch.Tensor],
+        loss_of: Callable[[Piece, Any], torch.Tensor],
         scaler: Any,
         idle: Callable[[], AbstractContextManager[Any]],
     ) -> torch.Tensor:
-        """The sum of `loss_of(number, output)`. Rounds beyond the calls only serve the other replicas."""
+        """The sum of `loss_of(piece, output)`. Rounds beyond the pieces only serve the other replicas."""
         engine, world = self._engine, self._world
-        prepared = self._prepare("in train_step", calls, rounds)
+        prepared = self._prepare("in train_step", pieces, rounds)
         losses: list[torch.Tensor] = []
         failures: list[Exception] = []
 
@@ -70,7 +69,8 @@ class Pipeline:
             try:
                 with torch.enable_grad(), world.without_other_stages():
                     anchor = torch.empty(0, requires_grad=True)
-                    loss = loss_of(number, trace.output(_Results.apply(results, differentiable, tangents, anchor)))
+                    output = trace.output(_Results.apply(results, differentiable, tangents, anchor))
+                    loss = loss_of(pieces[number], output)
                     (loss if scaler is None else scaler.scale(loss)).backward()
                 losses.append(loss.detach())
             except Exception as error:
@@ -78,7 +78,7 @@ class Pipeline:
             return tangents
 
         micro_batches = [
-            replace(each, conclude=partial(conclude, number)) if number < len(calls) else replace(each, scope=idle)
+            replace(each, conclude=partial(conclude, number)) if number < len(pieces) else replace(each, scope=idle)
             for number, (_, each) in enumerate(prepared)
         ]
         if scaler is not None:
@@ -88,14 +88,15 @@ class Pipeline:
         self._raise_everywhere("computing the loss", None, failures)
         return share(world, world.mesh.pp - 1, {"loss": sum(losses)})["loss"]
 
-    def _prepare(self, activity: str, calls: Sequence[Arguments], rounds: int) -> list[tuple[Trace, MicroBatch]]:
+    def _prepare(self, activity: str, pieces: Sequence[Piece], rounds: int) -> list[tuple[Trace, MicroBatch]]:
         """Trace first, so that a refusal finds no rank in the middle of the timetable."""
         prepared: list[tuple[Trace, MicroBatch]] = []
         failures: list[Exception] = []
         batch: list[torch.Tensor] = []
         try:
-            for args, kwargs in calls:
-                call, trace, stages = self._engine.stages_for(args, kwargs)
+            for piece in pieces:
+                with self._engine.adapting(piece.adapt):
+                    call, trace, stages = self._engine.stages_for(*piece.arguments)
                 if trace.stores_tensors:
                     raise CaptureError(
                         "The model or one of its hooks stores a tensor in Python during forward, which only one "
@@ -113,7 +114,7 @@ class Pipeline:
             failures.append(error)
         self._raise_everywhere(activity, None if torch.is_grad_enabled() else "pp", failures)
         self._check(batch, sum(each.stages[0].fingerprint for _, each in prepared) % 2**32)
-        return prepared + prepared[-1:] * (rounds - len(calls))
+        return prepared + prepared[-1:] * (rounds - len(pieces))
 
     def _raise_everywhere(self, activity: str, axis: Any, failures: list[Exception]) -> None:
         def repeat() -> None:

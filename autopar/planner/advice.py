@@ -9,6 +9,7 @@ from autopar.ir.listing import format_bytes, format_seconds
 from autopar.planner.estimator import Estimate, Estimator
 from autopar.planner.formulas import formulas
 from autopar.planner.search import search
+from autopar.strategy import compute_dtype
 
 _SEARCHED: tuple[str, ...] = (
     "micro_batches",
@@ -61,6 +62,11 @@ def remedies(estimator: Estimator, leanest: Estimate, global_batch: int, fixed: 
         rest = {key: value for key, value in fixed.items() if key not in freeing}
         if (freed := search(estimator, global_batch, rest).ranked[0]).fits:
             yield f"{name}={getattr(freed.strategy, name)!r} instead of {fixed[name]!r}"
+    obstacle = estimator.workload.obstacle_to_cutting(compute_dtype(leanest.strategy))
+    if obstacle and "micro_batches" not in fixed:
+        count = global_batch // (leanest.strategy.dp or 1)
+        if count > 1 and estimator.estimate(replace(leanest.strategy, micro_batches=count), count).fits:
+            yield f"pinning micro_batches={count}, which may change the result: {obstacle}"
     if length := formulas(leanest).largest("seq"):
         yield f"sequences of at most {length} tokens"
     strategy, cluster = leanest.strategy, leanest.cluster
@@ -77,7 +83,7 @@ def remedies(estimator: Estimator, leanest: Estimate, global_batch: int, fixed: 
             dp=dp,
             shard_size=dp,
             zero=3,
-            micro_batches=samples,
+            micro_batches=min(samples, strategy.micro_batches) if obstacle else samples,
             bucket_mb="auto",
             partition=fixed.get("partition", "auto"),
         )

@@ -23,7 +23,7 @@ class Found:
     ranked: list[Estimate]
     """Those that fit, fastest first, and then the others, smallest first."""
     refused: list[str]
-    """Why certain degrees are impossible."""
+    """Why certain degrees, or micro-batches, are ruled out."""
 
 
 def search(
@@ -32,6 +32,10 @@ def search(
     """`fixed` pins fields of the strategy. `report` is told what is being worked on."""
     base = Strategy(**fixed)
     pinned = {name for name, value in fixed.items() if value != "auto" and (value is not None or name == "offload")}
+    notes = []
+    if "micro_batches" not in pinned and (obstacle := estimator.workload.obstacle_to_cutting(compute_dtype(base))):
+        pinned.add("micro_batches")
+        notes.append(f"micro_batches: 1, since {obstacle}. Pin micro_batches to cut the batch all the same.")
     refused: dict[tuple[int, Any], str] = {}
     bounded: list[Candidate] = []
     for mesh in meshes(estimator, base, pinned, global_batch):
@@ -86,7 +90,7 @@ def search(
     ranked = sorted(
         distinct, key=lambda each: (0, each.step_seconds, each.peak_bytes) if each.fits else (1, each.peak_bytes, 0)
     )
-    return Found(ranked, list(dict.fromkeys(refused.values())))
+    return Found(ranked, [*notes, *dict.fromkeys(refused.values())])
 
 
 def _families(candidate: Candidate) -> list[tuple[Any, ...]]:

@@ -3,18 +3,20 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from autopar.capture.call import describe_call, split_example
+from autopar.capture.call import Call, describe_call, split_example
 from autopar.capture.gpu_attention import GpuAttention
 from autopar.capture.python_state import PythonState
-from autopar.capture.trace import describe_parameters, trace
+from autopar.capture.trace import Trace, describe_parameters, trace
 from autopar.errors import AutoparError, CaptureError
 from autopar.ir.facts import facts
 from autopar.ir.program import Parameter, Program
+from autopar.planner.cutting import obstacle_to_cutting
 from autopar.planner.shallow import KEPT, Stack, find_stacks, shortened
 from autopar.torch_private import pytree
 
@@ -26,6 +28,7 @@ class Traced:
     stacks: list[Stack]
     parameters: tuple[Parameter, ...]
     """Of the whole model."""
+    source: tuple[Trace, Call] | None = None
 
 
 @dataclass(frozen=True)
@@ -38,18 +41,23 @@ class GivenTrace:
     def at(self, samples: int, dtype: torch.dtype | None, whole: bool = False) -> Traced:
         return Traced(self.program, [], self.program.parameters)
 
+    def obstacle_to_cutting(self, dtype: torch.dtype | None) -> str | None:
+        return "the batch is given"
+
 
 class Workload:
     def __init__(self, model: nn.Module, example_inputs: Any, on_gpu: bool) -> None:
         if not isinstance(model, nn.Module) or hasattr(model, "_engine"):
             raise AutoparError(f"Planning takes an nn.Module that is not compiled yet, not a {type(model).__name__}.")
         self.model, self._arguments, self._on_gpu = model, split_example(example_inputs), on_gpu
+        self._example_inputs = example_inputs
         tensors = (each for each in pytree.tree_leaves(self._arguments) if isinstance(each, torch.Tensor) and each.ndim)
         if (first := next(tensors, None)) is None or not len(first):
             raise AutoparError("example_inputs holds no batch. Give tensors whose first dimension counts the samples.")
         self.samples = len(first)
         self.tokens_per_sample = first.shape[1] if first.ndim == 2 and not first.is_floating_point() else 1
         self._traces: dict[Any, Traced] = {}
+        self._obstacles: dict[Any, str | None] = {}
 
     def at(self, samples: int, dtype: torch.dtype | None, whole: bool = False) -> Traced:
         """A trace that is right for `samples` at a time, under autocast to `dtype`. `whole` shortens nothing."""
@@ -61,6 +69,43 @@ class Workload:
         )
         return replace(traced, program=replace(traced.program, symbols=tuple(symbols)))
 
+    def obstacle_to_cutting(self, dtype: torch.dtype | None) -> str | None:
+        """Why micro-batches might train otherwise than the whole batch. None if they cannot."""
+        if dtype not in self._obstacles:
+            self._obstacles[dtype] = self._obstacle(dtype) or self._obstacle_in_training(dtype)
+        return self._obstacles[dtype]
+
+    def _obstacle(self, dtype: torch.dtype | None) -> str | None:
+        two = self._trace(2, dtype, False)
+        assert two.source
+        if any(each.symbol.name == "batch" for each in two.program.symbols):
+            trace, call = two.source
+            arguments = [self._resized(each, 2, 3) for each in call.tensors[: call.argument_count]]
+            other = (trace, replace(call, tensors=[*arguments, *call.tensors[call.argument_count :]]))
+        else:
+            other = self._trace(1, dtype, False).source  # type: ignore[assignment]
+        return obstacle_to_cutting(two.source, other)
+
+    def _obstacle_in_training(self, dtype: torch.dtype | None) -> str | None:
+        """A model that is planned in evaluation mode may yet be trained with batch statistics or a balance loss."""
+        if self.model.training:
+            return None
+        modes = [(module, module.training) for module in self.model.modules()]
+        try:
+            for module, _ in modes:
+                module.training = True
+            return Workload(self.model, self._example_inputs, self._on_gpu).obstacle_to_cutting(dtype)
+        except CaptureError:
+            return None  # It can be compiled in no other mode than the present one.
+        finally:
+            for module, mode in modes:
+                module.training = mode
+
+    @staticmethod
+    def _resized(tensor: torch.Tensor, present: int, samples: int) -> torch.Tensor:
+        shape = (samples, *tensor.shape[1:]) if tensor.ndim and len(tensor) == present else tensor.shape
+        return torch.empty(shape, dtype=tensor.dtype, device="meta", requires_grad=tensor.requires_grad)
+
     def _trace(self, samples: int, dtype: torch.dtype | None, whole: bool) -> Traced:
         if (key := (samples, dtype, whole)) not in self._traces:
             stacks = [] if whole else find_stacks(self.model)
@@ -68,30 +113,29 @@ class Workload:
                 parameters = describe_parameters(self.model)
                 try:
                     with shortened(self.model, stacks):
-                        program = self._program(samples, dtype)
-                    is_faithful = all(_runs_in_turn(program, stack) for stack in stacks)
+                        source = self._run(samples, dtype)
+                    is_faithful = all(_runs_in_turn(source[0].program, stack) for stack in stacks)
                 except CaptureError:
                     if not stacks:
                         raise
                     is_faithful = False  # The model counts on its depth, as a loop over `range(n)` does.
             self._traces[key] = (
-                Traced(program, stacks, parameters) if is_faithful else self._trace(samples, dtype, True)
+                Traced(source[0].program, stacks, parameters, source)
+                if is_faithful
+                else self._trace(samples, dtype, True)
             )
         return self._traces[key]
 
-    def _program(self, samples: int, dtype: torch.dtype | None) -> Program:
-        def resized(tensor: torch.Tensor) -> torch.Tensor:
-            shape = (samples, *tensor.shape[1:]) if tensor.ndim and len(tensor) == self.samples else tensor.shape
-            return torch.empty(shape, dtype=tensor.dtype, device="meta", requires_grad=tensor.requires_grad)
-
+    def _run(self, samples: int, dtype: torch.dtype | None) -> tuple[Trace, Call]:
+        resized = partial(self._resized, present=self.samples, samples=samples)
         arguments = pytree.tree_map_only(torch.Tensor, resized, self._arguments)
         with torch.enable_grad():
             call = describe_call(PythonState(self.model), list(self.model.parameters()), *arguments)
             with GpuAttention() if self._on_gpu else nullcontext():
-                program = trace(self.model, call, torch.device("cpu"), autocast=dtype).program
-        if not program.trains:
+                traced = trace(self.model, call, torch.device("cpu"), autocast=dtype)
+        if not traced.program.trains:
             raise AutoparError("No output of this model has a gradient, so there is no training step to plan.")
-        return program
+        return traced, call
 
 
 def _runs_in_turn(program: Program, stack: Stack) -> bool:

@@ -1,4 +1,4 @@
-"""Pipelines against the same micro-batches in one process."""
+"""Pipelines against the uncut batch in one process."""
 
 import pytest
 import torch
@@ -6,29 +6,24 @@ from torch import nn
 
 import autopar
 from tests.support.marks import stages, sweep
-from tests.support.reference import adamw, check_training, sgd
+from tests.support.reference import adamw, check_training, sgd, train_step, train_step_by_pieces, with_unequal_labels
 from tests.support.zoo import FEATURES, ZOO, Workload, loss_of
 
 
-def train_step(run, batch, count, loss_fn=None, scaler=None):
-    loss_fn = loss_fn or (lambda output, piece: run.workload.loss(output))
-    if run.is_parallel:
-        return run.model.train_step(batch, loss_fn=loss_fn, scaler=scaler)
-    total, samples = 0.0, len(next(iter(batch.values())))
-    for values in zip(*(each.tensor_split(count) for each in batch.values()), strict=True):
-        if share := len(values[0]) / samples:
-            piece = dict(zip(batch, values, strict=True))
-            loss = share * loss_fn(run.model(**piece), piece)
-            (scaler.scale(loss) if scaler else loss).backward()
-            total += loss.detach()
-    return total
+def step_of(run, batch, count):
+    """Batch norm works per piece, and a model without a loss needs a `loss_fn`."""
+    if run.workload is ZOO["resnet"]:
+        return train_step_by_pieces(run, batch, count)
+    if run.workload in (ZOO["mlp"], ZOO["transformer_encoder"]):
+        return train_step_by_pieces(run, batch, count, lambda output, piece: loss_of(output))
+    return train_step(run, with_unequal_labels(batch))
 
 
 def pipelined(run, count=2, size=4, optimizer=sgd, max_norm=1e9):
     stepper = optimizer(run.model.parameters())
     for step in range(3):
         for rank in run.turns():
-            run.record("loss", train_step(run, run.batch(step, rank, size=size), count))
+            run.record("loss", step_of(run, run.batch(step, rank, size=size), count))
         run.update(stepper, max_norm=max_norm)
 
 
@@ -85,10 +80,11 @@ class Skipping(nn.Module):
         early = hidden = self.first(x)
         for block in (*self.blocks, self.blocks[1]):
             hidden = hidden + block(hidden)
-        return early, loss_of(self.last(hidden * early))
+        errors, counted = (self.last(hidden * early) - 0.5).square().mean(-1), x[..., 0] > 0
+        return early, (errors * counted).sum() / counted.sum().clamp(min=1)
 
 
-def uneven(run, count):
+def uneven(run):
     """Two calls per step, five samples or too few, a changing length, and clipping that bites."""
     optimizer = adamw(run.model.parameters())
     for step in range(3):
@@ -96,7 +92,7 @@ def uneven(run, count):
             for call in range(2):
                 batch = run.batch(10 * step + call, rank, size=2 if rank == step else 5, length=4 + step + call)
                 with run.no_sync() if step == 1 and call == 0 else torch.enable_grad():
-                    run.record("loss", train_step(run, batch, count))
+                    run.record("loss", train_step(run, batch))
         run.update(optimizer, max_norm=0.05, set_to_none=step != 0)
 
 
@@ -114,12 +110,12 @@ SCHEDULES = [
 )
 def test_schedules_with_tied_weights_and_uneven_batches(ranks, schedule, pp, zero, count):
     strategy = {"pp": pp, "schedule": schedule, "zero": zero, "micro_batches": count}
-    check(ranks, 3 if pp == 3 else 4, Skipping, strategy, uneven, count=count)
+    check(ranks, 3 if pp == 3 else 4, Skipping, strategy, uneven)
 
 
 @pytest.mark.parametrize("zero", sweep([1, 2, 3], []))
 def test_cut_tensors(ranks, zero):
-    check(ranks, 4, Skipping, {"zero": zero, "partition": "even", "optimizer": "adamw"}, uneven, count=2)
+    check(ranks, 4, Skipping, {"zero": zero, "partition": "even", "optimizer": "adamw"}, uneven)
 
 
 def early_output_and_evaluation(run):
@@ -127,7 +123,7 @@ def early_output_and_evaluation(run):
     for step, chosen in enumerate((0, 1, 0)):
         for rank in run.turns():
             loss_fn = lambda output, piece: loss_of(output[chosen])  # noqa: B023, E731
-            run.record("loss", train_step(run, run.batch(step, rank, size=4), 2, loss_fn, scaler))
+            run.record("loss", train_step_by_pieces(run, run.batch(step, rank, size=4), 2, loss_fn, scaler))
         run.record("which gradients are None", [each.grad is None for each in run.model.parameters()])
         scaler.step(optimizer)
         scaler.update()

@@ -1,4 +1,4 @@
-"""`train_step` against a loop over the same micro-batches."""
+"""`train_step` against the uncut batch, and with a `loss_fn` against a loop over the pieces."""
 
 from functools import partial
 
@@ -8,15 +8,17 @@ from torch import nn
 
 import autopar
 from tests.support.marks import stages, sweep
-from tests.support.reference import check_training, sgd
+from tests.support.reference import check_training, sgd, train_step, train_step_by_pieces
 from tests.support.stack import STRATEGIES, Stack
 from tests.support.zoo import FEATURES, Mlp, Workload, loss_of
 
 
 class OwnLoss(Stack):
+    """Counts the positions whose first feature is positive, which differ in number between the samples."""
+
     def forward(self, x):
-        y = super().forward(x)
-        return y, loss_of(y)
+        y, counted = super().forward(x), x[..., :1] > 0
+        return y, ((y - 0.5).square() * counted).sum() / counted.sum() + y.abs().mean()
 
 
 class Stateful(Mlp):
@@ -34,28 +36,12 @@ class Stateful(Mlp):
         return super().forward(self.norm(x.mT).mT - self.mean * self.calls)
 
 
-def train_step(run, batch, count, loss_fn=None, scaler=None):
-    if run.is_parallel:
-        loss = run.model.train_step(batch, loss_fn=loss_fn, scaler=scaler)
-        assert not loss.requires_grad
-        return loss
-    total = 0.0
-    for values in zip(*(each.tensor_split(count) for each in batch.values()), strict=True):
-        piece = dict(zip(batch, values, strict=True))
-        if share := len(piece["x"]) / len(batch["x"]):
-            output = run.model(piece["x"])
-            loss = share * (loss_fn(output, piece) if loss_fn else loss_of(output))
-            (scaler.scale(loss) if scaler else loss).backward()
-            total += loss.detach()
-    return total
-
-
 def two_calls_per_step(run):
     optimizer = sgd(run.model.parameters())
     for step in range(3):
         for rank in run.turns():
             for call in range(2):
-                run.record("loss", train_step(run, run.batch(10 * step + call, rank, size=5), 2))
+                run.record("loss", train_step(run, run.batch(10 * step + call, rank, size=5)))
         run.update(optimizer)
 
 
@@ -73,7 +59,8 @@ def one_rank_runs_short(run, penalty):
     optimizer = sgd(run.model.parameters())
     for step in range(3):
         for rank in run.turns():
-            run.record("loss", train_step(run, run.batch(step, rank, size=2 if rank == step else 6), 3, loss_fn))
+            batch = run.batch(step, rank, size=2 if rank == step else 6)
+            run.record("loss", train_step_by_pieces(run, batch, 3, loss_fn))
         run.update(optimizer)
 
 
@@ -101,11 +88,15 @@ def test_a_rank_with_fewer_samples_keeps_its_state_still(ranks, zero):
 def labelled(run, as_tuple):
     optimizer, scaler = sgd(run.model.parameters()), torch.amp.GradScaler("cpu", init_scale=64.0)
     label = 1 if as_tuple and run.is_parallel else "y"
+
+    def loss_fn(output, piece):
+        return loss_of(output - piece[label])
+
     for step in range(3):
         for rank in run.turns():
             x = run.batch(step, rank, size=5)["x"]
             batch = (x, x[..., :4].sin()) if label == 1 else {"x": x, "y": x[..., :4].sin()}
-            run.record("loss", train_step(run, batch, 2, lambda output, piece: loss_of(output - piece[label]), scaler))
+            run.record("loss", train_step_by_pieces(run, batch, 2, loss_fn, scaler))
         scaler.step(optimizer)
         scaler.update()
         optimizer.zero_grad()
@@ -135,6 +126,17 @@ def bad_calls():
 
 def test_bad_arguments_are_refused(ranks):
     ranks.run(1, bad_calls)
+
+
+def one_rank_has_a_bad_batch():
+    model, x = autopar.compile(OwnLoss(), {"micro_batches": 2}), torch.randn(4, 3, FEATURES)
+    with pytest.raises(autopar.AutoparError, match="at least one sample"):
+        model.train_step(x[:0] if model.dp_rank else x)
+    assert model.train_step(x).isfinite()
+
+
+def test_a_batch_that_one_rank_refuses_is_refused_by_all(ranks):
+    ranks.run(2, one_rank_has_a_bad_batch)
 
 
 @pytest.mark.parametrize("value", [0, -1, 1.5, True, "2", None])

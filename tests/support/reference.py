@@ -13,6 +13,7 @@ A loop of one's own is a function of a `Run`. What each data-parallel rank does 
             run.update(optimizer)
 """
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial
@@ -162,6 +163,48 @@ def train(
         for rank in run.turns():
             run.backward(run.loss(step, rank, **shape))
         run.update(stepper, max_norm=max_norm)
+
+
+def train_step(run: Run, batch: Batch, scaler: Any = None) -> Tensor:
+    """`train_step` with the model's own loss, against one forward and backward on the uncut batch."""
+    if run.is_parallel:
+        loss = run.model.train_step(batch, scaler=scaler)
+        assert not loss.requires_grad
+        return loss
+    loss = run.workload.loss(run.model(**batch))
+    (scaler.scale(loss) if scaler else loss).backward()
+    return loss.detach()
+
+
+def train_step_by_pieces(
+    run: Run, batch: Batch, count: int, loss_fn: Callable[[Any, Batch], Tensor] | None = None, scaler: Any = None
+) -> Tensor:
+    """For what is promised per piece, a `loss_fn` and ops across samples: against the mean over the pieces' samples.
+
+    The model takes the entries of the batch that its `forward` names.
+    """
+    if run.is_parallel:
+        return run.model.train_step(batch, loss_fn=loss_fn, scaler=scaler)
+    total, samples = torch.zeros((), dtype=torch.float64), len(next(iter(batch.values())))
+    taken = inspect.signature(run.model.forward).parameters
+    for values in zip(*(each.tensor_split(count) for each in batch.values()), strict=True):
+        if share := len(values[0]) / samples:
+            piece = dict(zip(batch, values, strict=True))
+            output = run.model(**{name: value for name, value in piece.items() if name in taken})
+            loss = share * (loss_fn(output, piece) if loss_fn else run.workload.loss(output))
+            (scaler.scale(loss) if scaler else loss).backward()
+            total = total.to(loss.dtype) + loss.detach()
+    return total
+
+
+def with_unequal_labels(batch: Batch) -> Batch:
+    """Each sequence keeps another number of its labels, and the second none."""
+    name = next((each for each in ("labels", "targets") if each in batch and batch[each].ndim == 2), None)
+    if name is None:
+        return batch
+    samples, length = batch[name].shape
+    kept = torch.tensor([0 if row == 1 else max(2, length - 2 * row) for row in range(samples)])
+    return {**batch, name: batch[name].masked_fill(torch.arange(length) >= kept[:, None], -100)}
 
 
 def check_training(
