@@ -14,18 +14,18 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from autopar.agreement import Agreement, Fitted
-from autopar.capture.call import describe_call, split_example
+from autopar.batch_cut import trace_first_piece
+from autopar.capture.call import Call, describe_call, split_example
 from autopar.capture.python_state import PythonState
 from autopar.capture.trace import Trace, describe_parameters
 from autopar.cost_models.hardware import Cluster, has_preset, this_host
 from autopar.cost_models.model_state import model_state
-from autopar.engine import Engine, refuse_parameter_hooks, trace_on
+from autopar.engine import Engine, refuse_parameter_hooks
 from autopar.errors import AutoparError, OutOfStepError, StrategyError
 from autopar.ir.mesh import Axis
 from autopar.ir.program import Program
 from autopar.loading.materialise import Source
 from autopar.loading.slots import slots_of
-from autopar.micro_batches import split_batch
 from autopar.parallel_module import ParallelModule
 from autopar.passes.order import PASSES, Outcome
 from autopar.passes.user_pass.definition import Pass, check_passes, describe_pass
@@ -45,6 +45,7 @@ from autopar.runtime.weights import Weights
 from autopar.runtime.world import World
 from autopar.strategy import Planned, Strategy, as_strategy, check_overrides, offload_tiers
 from autopar.tensor_attributes import copy_from_first_rank, tensor_attributes
+from autopar.traces import Traces
 
 _SERIALS = itertools.count(1)
 _AXES: tuple[Axis, ...] = ("pp", "dp", "tp")
@@ -95,7 +96,7 @@ def compile(
         session = _take_over(model, attributes, placed, world, stores, source)
         engine = Engine(model, agreement, session, None if dump_dir is None else Path(dump_dir))
         if traced and fitted:
-            engine.add(traced, fitted)
+            engine.add(engine.traces.keep(traced), fitted)
         return ParallelModule(engine, mesh or _device_mesh(world))
 
 
@@ -279,10 +280,12 @@ def _trace_example(model: nn.Module, example_inputs: Any, strategy: Strategy, wo
         if strategy.partition == "use":
             raise StrategyError("partition='use' orders parameters by the graph. Pass example_inputs to compile.")
         return None
-    if strategy.micro_batches > 1:
-        example_inputs = split_batch(example_inputs, strategy.micro_batches)[0][0]
-    call = describe_call(PythonState(model), list(model.parameters()), *split_example(example_inputs))
-    return trace_on(world, strategy, model, call)
+
+    def describe(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        return describe_call(PythonState(model), list(model.parameters()), args, kwargs)
+
+    traces = Traces(model, strategy, world)
+    return trace_first_piece(split_example(example_inputs), strategy.micro_batches, describe, traces)
 
 
 def _take_over(

@@ -2,7 +2,8 @@
 
 import math
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
@@ -14,24 +15,20 @@ from torch import nn
 from autopar.agreement import Agreement, Fitted
 from autopar.capture.call import Call, describe_call
 from autopar.capture.python_state import PythonState
-from autopar.capture.trace import Trace, trace
-from autopar.capture.value_guards import run_together
-from autopar.common_graph import with_common_graph
+from autopar.capture.trace import Trace
 from autopar.errors import AutoparError, CaptureError
 from autopar.explanation import explanation, headline
 from autopar.ir import ops
 from autopar.ir.facts import facts
-from autopar.ir.program import Parameter, Program
 from autopar.passes.dumps import write_dumps
 from autopar.passes.order import Outcome
 from autopar.planner.skeleton import skeleton
 from autopar.report import write_program_report
 from autopar.runtime.executable import Executable, Session
-from autopar.runtime.world import World
-from autopar.strategy import Strategy, compute_dtype
+from autopar.strategy import Strategy
 from autopar.torch_private import gradient_hooks
+from autopar.traces import MOST_TRACES, Traces, at_sizes
 
-_MOST_TRACES = 32
 _REMEMBERED_SIZES = 4096
 
 
@@ -54,6 +51,8 @@ class Engine:
         self._state: PythonState | None = None
         self._compiled: list[_Compiled] = []
         """The most recently used first."""
+        self.traces = Traces(model, self.resolution.strategy, self.world, self.weights.described)
+        self._choose: Callable[[Call], Trace] | None = None
         described, place = self.weights.described, (self.world.rank, self.resolution.settled)
         self._explained = self.resolution.run_passes(skeleton(described), *place)
         everything = skeleton(tuple(replace(each, trainable=True) for each in described))
@@ -75,10 +74,20 @@ class Engine:
             or self.session.defer
             or any(each.grad is not None for each in call.parameters)
         )
-        compiled = self.compiled_for(call, accumulating)
+        given = self._choose(call) if self._choose else None
+        compiled = self.compiled_for(call, accumulating, given)
         if self.world.mesh.pp > 1:
             _refuse_tests_of_changing_state(compiled.trace, call)
-        return call, compiled.trace, self._within_budget(compiled, call, accumulating)
+        return call, given or compiled.trace, self._within_budget(compiled, call, accumulating)
+
+    @contextmanager
+    def choosing(self, choose: Callable[[Call], Trace] | None) -> Iterator[None]:
+        """Calls inside run the trace that `choose` gives them."""
+        self._choose = choose
+        try:
+            yield
+        finally:
+            self._choose = None
 
     def describe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         parameters = self.weights.parameters
@@ -92,37 +101,20 @@ class Engine:
             refuse_parameter_hooks(self.model)
         return describe_call(self._state, parameters, args, kwargs)
 
-    def compiled_for(self, call: Call, accumulating: bool = False) -> _Compiled:
-        shapes = call.shapes
-        fitting = [each for each in self._compiled if each.trace.call_key == call.key and each.trace.accepts(shapes)]
-        traces = [each.trace for each in fitting]
-        verdicts = run_together([each.value_guards.run([*call.tensors, *each.constants]) for each in traces])
-        if right := [each for each, numbers in zip(fitting, verdicts, strict=True) if numbers is not None]:
-            # One without guards is right for any values, and so cannot have taken a shortcut for these.
-            compiled = min(right, key=lambda each: not each.trace.value_guards.everything.steps)
-            self._compiled.remove(compiled)
-            self._compiled.insert(0, compiled)
-            return compiled
-        traced = cache(lambda: self._trace(call))
+    def compiled_for(self, call: Call, accumulating: bool = False, given: Trace | None = None) -> _Compiled:
+        given = given or self.traces.find(call)
+        for position, compiled in enumerate(self._compiled):
+            if given and compiled.trace.program.graph is given.program.graph:
+                self._compiled.insert(0, self._compiled.pop(position))
+                return compiled
+        traced = cache(lambda: at_sizes(given, call) if given else self.traces.make(call))
         fitted = self._agreement.fit(lambda: traced().program, *call_kind(call), accumulating)
         return self.add(traced(), fitted)
 
-    def _trace(self, call: Call) -> Trace:
-        varying = {
-            (tensor, dim)
-            for earlier in self._compiled
-            if earlier.trace.call_key == call.key
-            for tensor, sizes in enumerate(earlier.trace.sizes)
-            for dim, size in enumerate(sizes)
-            if size != call.tensors[tensor].shape[dim]
-        }
-        return trace_on(self.world, self.resolution.strategy, self.model, call, varying, self.weights.described)
-
     def _within_budget(self, compiled: _Compiled, call: Call, accumulating: bool) -> list[Executable]:
-        key, program = (call.shapes, accumulating), compiled.trace.program
+        key = (call.shapes, accumulating)
         if key not in compiled.chosen:
-            symbols = tuple(replace(each, hint=call.tensors[each.tensor].shape[each.dim]) for each in program.symbols)
-            program = replace(program, symbols=symbols)
+            program = at_sizes(compiled.trace, call).program
             budget = self._agreement.budget_bytes if self._agreement.is_limited(program) else math.inf
             form = self._agreement.form(program)
             fitting = (
@@ -145,10 +137,10 @@ class Engine:
     def add(self, traced: Trace, stages: list[Fitted]) -> _Compiled:
         compiled, fitted = _Compiled(traced, [self._variant(stages)]), stages[0]
         self._compiled.insert(0, compiled)
-        if len(self._compiled) > _MOST_TRACES:
+        if len(self._compiled) > MOST_TRACES:
             self._compiled.pop()
             warnings.warn(
-                f"autopar has traced this model more than {_MOST_TRACES} times. A Python number, list or attribute "
+                f"autopar has traced this model more than {MOST_TRACES} times. A Python number, list or attribute "
                 "that forward or a hook reads keeps changing; keep it in a tensor or a buffer instead.",
                 stacklevel=1,
             )
@@ -176,21 +168,6 @@ class Engine:
         return explanation(type(self.model).__name__, self._explained, self.resolution)
 
 
-def trace_on(
-    world: World,
-    strategy: Strategy,
-    model: nn.Module,
-    call: Call,
-    varying: Collection[tuple[int, int]] = (),
-    as_built: Sequence[Parameter] = (),
-) -> Trace:
-    traced = trace(model, call, world.device, varying, compute_dtype(strategy), as_built)
-    _refuse_weight_updates(traced.program, world.size)
-    if strategy.tp * strategy.pp == 1:
-        return traced
-    return replace(traced, program=with_common_graph(traced.program, world))
-
-
 def call_kind(call: Call) -> tuple[bool, tuple[bool, ...]]:
     """What the collectives between data-parallel ranks depend on."""
     return torch.is_grad_enabled(), tuple(parameter.requires_grad for parameter in call.parameters)
@@ -214,14 +191,4 @@ def refuse_parameter_hooks(model: nn.Module) -> None:
             raise AutoparError(
                 f"{name} has a gradient hook, but gradients go straight into buckets and would bypass it. Remove the "
                 "hook and edit .grad after backward(), or hook the activation instead."
-            )
-
-
-def _refuse_weight_updates(program: Program, world_size: int) -> None:
-    for node in program.calls(ops.write_back) if world_size > 1 else ():
-        origin = facts(ops.operand(node)).origin
-        if origin and origin.kind == "parameter":
-            raise CaptureError(
-                f"The model changes {program.parameters[origin.index].name} in its forward ({facts(node).source}), so "
-                "the ranks' copies would drift apart. Make it a buffer, or change it in the training loop."
             )

@@ -10,6 +10,7 @@ import torch
 from torch import fx, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from autopar.batch_pieces import Cutter
 from autopar.engine import Engine
 from autopar.errors import AutoparError
 from autopar.generation import served
@@ -26,6 +27,7 @@ class ParallelModule(nn.Module):
 
     _engine: Engine
     _pipeline: Pipeline | None
+    _cutter: Cutter
 
     def __init__(self, engine: Engine, mesh: DeviceMesh | None) -> None:
         super().__init__()
@@ -37,7 +39,7 @@ class ParallelModule(nn.Module):
 
         shared = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
         vars(self).update({name: vars(model)[name] for name in shared}, forward=forward)
-        vars(self).update(_engine=engine, _pipeline=pipeline, _mesh=mesh)
+        vars(self).update(_engine=engine, _pipeline=pipeline, _cutter=Cutter(engine), _mesh=mesh)
         del vars(self)["training"]
 
     def __getattr__(self, name: str) -> Any:
@@ -126,7 +128,8 @@ class ParallelModule(nn.Module):
         """Forward and backward over `micro_batches` pieces of `batch`, accumulating; returns this replica's loss.
 
         `batch` is a tensor, a tuple of arguments or a dict of keywords. `loss_fn(output, micro_batch)` gives a
-        micro-batch's mean loss, by default the output's own. `scaler` is a `torch.amp.GradScaler`.
+        micro-batch's mean loss. Without it, the loss is the output's own, and that of the whole batch. `scaler` is a
+        `torch.amp.GradScaler`.
         """
         return train_step(self, batch, loss_fn, scaler)
 

@@ -3,13 +3,17 @@
 A test of what follows from the inputs alone gets the call's real answer, and becomes a guard. A test whose other side
 only raises becomes a check inside the graph, whatever it depends on. To learn that, the other side is run first, for a
 few ops, and the trace starts again.
+
+A micro-batch is given the answers of its whole batch, so that cutting a batch never changes a branch.
 """
 
 import dis
 import sys
 import traceback
+from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import takewhile
 from typing import Any, TypeAlias
 
 import sympy
@@ -17,7 +21,7 @@ import torch
 
 from autopar.capture.recorder import Recorder
 from autopar.capture.user_code import is_model_code
-from autopar.capture.value_guards import ValueGuards, evaluate, run_together
+from autopar.capture.value_guards import Choices, ValueGuards, evaluate, run_together
 from autopar.errors import CaptureError
 from autopar.torch_private import outside_tracing
 
@@ -34,11 +38,22 @@ class Explored(BaseException):
 
 class Branches:
     def __init__(
-        self, recorder: Recorder, tensors: Sequence[torch.Tensor], findings: Findings, fixes_integers: bool
+        self,
+        recorder: Recorder,
+        tensors: Sequence[torch.Tensor],
+        findings: Findings,
+        fixes_integers: bool,
+        given: Choices | None,
     ) -> None:
         """With `fixes_integers`, `int(tensor)` is answered too, at the price of a trace for each value."""
         self._recorder, self._tensors, self._findings = recorder, tensors, findings
         self._fixes_integers = fixes_integers
+        self._given = given
+        self._unused: dict[Hashable, deque[Any]] = defaultdict(deque)
+        for place, answer in given or ():
+            self._unused[place].append(answer)
+        self._chosen: dict[sympy.Basic, tuple[Hashable, Any]] = {}
+        """By their conditions, the choices that a micro-batch takes from its batch."""
         self.wanted_integer = False
         self._answers: dict[sympy.Basic, Any] = {}
         self._conditions: list[tuple[int, sympy.Basic]] = []
@@ -50,7 +65,10 @@ class Branches:
     def guards(self) -> ValueGuards:
         known = self._recorder.known
         branches = [each for each in self._conditions if each[1] not in self._checked]
-        return ValueGuards(known.guard(self._conditions), known.guard(branches))
+        own = tuple(choice for condition, choice in self._chosen.items() if condition not in self._checked)
+        of_pieces = known.guard([each for each in branches if each[1] not in self._chosen])
+        choices = own if self._given is None else self._given
+        return ValueGuards(known.guard(self._conditions), known.guard(branches), choices, of_pieces)
 
     def answer(self, expression: sympy.Basic, kind: type) -> Any:
         """The value of an expression that depends on data, or None if no graph can stand for the answer."""
@@ -66,19 +84,27 @@ class Branches:
         self.wanted_integer = True
         if not self._fixes_integers:
             return None
-        number = self._real(expression)
-        self._conditions.append((len(self._recorder.known), sympy.Eq(expression, number)))
-        return number
+        return self._take(expression, int)
+
+    def _take(self, expression: sympy.Basic, kind: type) -> Any:
+        """The answer about a known value, which becomes a condition of the trace."""
+        known, place = self._recorder.known, _place()
+        # A question about the size of a selection is for each piece to answer, since its shapes must be right.
+        is_choice = all(
+            each.target is torch.ops.aten._local_scalar_dense.default for each in known.definers_of(expression)
+        )
+        is_given = is_choice and bool(self._unused[place])
+        answer = self._unused[place].popleft() if is_given else kind(self._real(expression))
+        condition = _condition(expression, answer)
+        self._conditions.append((len(known), condition))
+        if is_given or (is_choice and self._given is None):
+            self._chosen[condition] = (place, answer)
+        return answer
 
     def _decide(self, expression: sympy.Basic) -> bool | None:
         known = self._recorder.known
-        real = bool(self._real(expression)) if known.knows(expression) else None
-        if self._exploring:
-            return real
-        condition = {True: expression, False: sympy.Not(expression)}
-        if real is not None:
-            self._conditions.append((len(known), condition[real]))
-        if (read := self._flag_read(expression)) is None:
+        real = self._take(expression, bool) if known.knows(expression) else None
+        if self._exploring or (read := self._flag_read(expression)) is None:
             return real
         place = _place()
         for answer in (True, False) if real is None else (real,):
@@ -88,7 +114,7 @@ class Branches:
                 return not answer
             if self._findings[place, not answer]:
                 self._recorder.check(read, answer)
-                self._checked.add(condition[answer])
+                self._checked.add(_condition(expression, answer))
                 return answer
         return real
 
@@ -126,6 +152,12 @@ class Branches:
             )
 
 
+def _condition(expression: sympy.Basic, answer: bool | int) -> sympy.Basic:
+    if isinstance(answer, bool):
+        return expression if answer else sympy.Not(expression)
+    return sympy.Eq(expression, answer)
+
+
 def _asking_line() -> str:
     """Empty if torch's own code asks, which has right fallbacks."""
     for frame, line in traceback.walk_stack(sys._getframe()):
@@ -137,8 +169,9 @@ def _asking_line() -> str:
 
 
 def _place() -> Hashable:
-    """The same for each of a model's repeated blocks."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    """The same for each of a model's repeated blocks, and wherever the model is called from."""
+    stack = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    frames = takewhile(lambda each: each.f_globals.get("__name__") != "autopar.capture.trace", stack)
     return tuple((each.f_code, each.f_lasti) for each in frames if is_model_code(each.f_code.co_filename))
 
 

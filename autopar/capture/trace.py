@@ -34,7 +34,7 @@ from autopar.capture.recorder import Recorder
 from autopar.capture.simplify import simplify
 from autopar.capture.sizes import SymbolicSizes
 from autopar.capture.user_code import is_model_code, is_users
-from autopar.capture.value_guards import ValueGuards
+from autopar.capture.value_guards import Choices, ValueGuards
 from autopar.errors import AutoparError, CaptureError
 from autopar.ir import ops
 from autopar.ir.facts import Facts, Origin, facts
@@ -131,21 +131,22 @@ def trace(
     varying: Collection[tuple[int, int]] = (),
     autocast: torch.dtype | None = None,
     as_built: Sequence[Parameter] = (),
+    choices: Choices | None = None,
 ) -> Trace:
     """Trace `call` without changing the model.
 
     `varying` lists more (tensor, dimension) pairs to make symbolic. `as_built` describes a compiled model's parameters
-    as they were before.
+    as they were before. A micro-batch gives the `choices` of its whole batch.
     """
     if autocast:
         # Without the cache, a weight that is used twice has its gradients widened before they are added.
         with torch.autocast(device.type, autocast, cache_enabled=False):
-            return trace(model, call, device, varying, None, as_built)
+            return trace(model, call, device, varying, None, as_built, choices)
     parameters = describe_parameters(model)
     if as_built:
         pairs = zip(as_built, parameters, strict=True)
         parameters = tuple(replace(built, trainable=now.trainable) for built, now in pairs)
-    search = partial(_search, partial(_Attempt, model, parameters, call, device))
+    search = partial(_search, partial(_Attempt, model, parameters, call, device, choices))
     generators = Generators(call.state.generators)
     try:
         traced = search(frozenset({*varying, *_batch_and_sequence_dims(call)}))
@@ -232,6 +233,7 @@ class _Attempt:
         parameters: tuple[Parameter, ...],
         call: Call,
         device: torch.device,
+        choices: Choices | None,
         approach: _Approach,
         findings: Findings,
     ) -> None:
@@ -241,7 +243,7 @@ class _Attempt:
         self.shape_env = self.symbolic_sizes.shape_env
         self.mode = fake_mode(self.shape_env)
         self.recorder = Recorder(model, len(call.tensors), FakeOps(self.mode))
-        self.branches = Branches(self.recorder, call.tensors, findings, approach.fixes_integers)
+        self.branches = Branches(self.recorder, call.tensors, findings, approach.fixes_integers, choices)
         self.is_compiling = IsCompiling(True)
         self.buffers = set(map(id, model.buffers()))
         self.fakes: dict[int, torch.Tensor] = {}

@@ -4,7 +4,7 @@ A guard repeats the few ops that led from the inputs to the model's tests, such 
 tested there. Otherwise the answers of all of a call's guards come from the device in one transfer.
 """
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeAlias, TypeVar
@@ -18,6 +18,8 @@ from autopar.torch_private import PythonReferenceAnalysis, sympy_interp
 Answer = TypeVar("Answer")
 Evaluation: TypeAlias = Generator[list[torch.Tensor], list[Any], Answer]
 """Yields tensors of one element, and is sent their numbers."""
+Choices: TypeAlias = tuple[tuple[Hashable, bool | int], ...]
+"""The answers that the model's code got about its inputs' values, each with the place where it asked."""
 
 
 @dataclass(frozen=True)
@@ -123,6 +125,9 @@ class ValueGuards:
 
     everything: ValueGuard = ValueGuard()
     branches: ValueGuard = ValueGuard()
+    choices: Choices = ()
+    of_pieces: ValueGuard = ValueGuard()
+    """What is left to test of a micro-batch whose whole batch made these choices."""
 
     def run(self, tensors: Sequence[torch.Tensor]) -> Evaluation[dict[sympy.Symbol, Any] | None]:
         is_free = self.everything.device(tensors).type == "cpu"
