@@ -5,6 +5,7 @@ from autopar.checkpoint import full_optimizer_state_dict, load, save
 from autopar.compiler import compile
 from autopar.cost_models.hardware import Cluster
 from autopar.errors import AutoparError
+from autopar.loading.deferred import deferred
 from autopar.loading.pretrained import from_pretrained
 from autopar.parallel_module import ParallelModule, full_state_dict
 from autopar.passes.user_pass.definition import Pass
@@ -21,6 +22,7 @@ __all__ = [
     "Plan",
     "Strategy",
     "compile",
+    "deferred",
     "estimate",
     "from_pretrained",
     "full_optimizer_state_dict",

@@ -24,6 +24,7 @@ from autopar.engine import Engine, refuse_parameter_hooks
 from autopar.errors import AutoparError, OutOfStepError, StrategyError
 from autopar.ir.mesh import Axis
 from autopar.ir.program import Program
+from autopar.loading.deferred import DeferredTensor, compute_all_but_parameters, has_no_memory, refuse_inside_deferred
 from autopar.loading.materialise import Source
 from autopar.loading.slots import slots_of
 from autopar.parallel_module import ParallelModule
@@ -70,13 +71,15 @@ def compile(
     call. `cluster` is the hardware that decisions are priced on, by default this job's. `mesh` picks the ranks, by
     default all. `timeout` is how many seconds a rank waits for the others. If this refuses, the model is untouched.
     `passes` are your own graph transformations. `weights` is a hub name, or a folder or file of safetensors, to load
-    shard by shard. Tensors on the meta device get their values from there, or else from the model's initialisers.
+    shard by shard. A model built in `deferred()` gets its values from there, or else from its constructors.
     `device` is where to train: by default the mesh's, the process group's or the model's, as docs/launching.md says.
     """
+    refuse_inside_deferred()
     given = cache(lambda: as_strategy(strategy))
     world = joined_world(device, mesh, timeout, lambda: _home(model, given()))
     with world.all_or_none("compiling"):
         wanted = with_degrees(_on_mesh(given(), mesh), world.size)
+        compute_all_but_parameters()
         _check_model(model)
         check_passes(passes, PASSES)
         check_overrides(wanted, model)
@@ -102,7 +105,8 @@ def compile(
 
 def _home(model: Any, strategy: Strategy) -> torch.device:
     """The model's GPU. Meta stands for a model whose place says nothing about where it is meant to train."""
-    devices = [each.device for each in model.parameters()] if isinstance(model, nn.Module) else []
+    parameters = model.parameters() if isinstance(model, nn.Module) else ()
+    devices = [META if has_no_memory(each) else each.device for each in parameters]
     elsewhere = META if META in devices or offload_tiers(strategy) else torch.device("cpu")
     return next((each for each in devices if each.type == "cuda"), elsewhere)
 
@@ -111,7 +115,7 @@ def _hardware(strategy: Strategy, cluster: Cluster | str | os.PathLike[str] | No
     """By default this job's, with the memory that is free on its fullest device once the communicators have theirs."""
     world.arrange(mesh_of(strategy))
     world.warm_up()
-    local_ranks = count_local_ranks(world)
+    world.local_ranks = local_ranks = count_local_ranks(world)
     found = this_host(world.device, world.size, local_ranks)
     is_estimated = cluster is None and world.device.type == "cuda" and not has_preset(world.device)
     announce(world, local_ranks, found.device.name, is_estimated)
@@ -212,7 +216,7 @@ def _check_model(model: Any) -> None:
         )
     addresses: dict[object, str] = {}
     for name, parameter in model.named_parameters():
-        if type(parameter.data) is not torch.Tensor or nn.parameter.is_lazy(parameter):
+        if type(parameter.data) not in (torch.Tensor, DeferredTensor) or nn.parameter.is_lazy(parameter):
             raise AutoparError(
                 f"{name} is a {type(parameter).__name__}. Compile a plain, initialised single-process model."
             )
@@ -238,7 +242,7 @@ def _description(model: nn.Module, strategy: Strategy, attributes: dict[str, tor
         )
     described |= {f"buffer {name}": f"{list(each.shape)} {each.dtype}" for name, each in model.named_buffers()}
     described |= {f"tensor {name}": f"{list(each.shape)} {each.dtype}" for name, each in attributes.items()}
-    described |= {f"the device of {slot.name}": "meta" for slot in slots_of(model) if slot.tensor.is_meta}
+    described |= {f"the device of {slot.name}": "meta" for slot in slots_of(model) if has_no_memory(slot.tensor)}
     return described | {f"module {name or '(the model)'}": type(each).__name__ for name, each in model.named_modules()}
 
 
@@ -299,7 +303,7 @@ def _take_over(
     with torch.no_grad():
         for attribute in attributes.values():
             copy_from_first_rank(attribute, world)
-    weights = Weights(model, describe_parameters(model), placed, world, stores, source.whole)
+    weights = Weights(model, describe_parameters(model), placed, world, stores, source.parts)
     with torch.no_grad():
         for buffer in model.buffers():
             buffer.data = buffer.to(world.device)
@@ -307,4 +311,5 @@ def _take_over(
     session = Session(Gradients(weights))
     watch_optimizers(session)
     watch_state_dicts(model)
+    source.close()
     return session

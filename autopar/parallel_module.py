@@ -14,7 +14,7 @@ from autopar.batch_pieces import Cutter
 from autopar.engine import Engine
 from autopar.errors import AutoparError
 from autopar.generation import served
-from autopar.loading.export import export
+from autopar.loading.export import export, export_whole
 from autopar.micro_batches import train_step
 from autopar.pipelining import Pipeline
 from autopar.runtime.meeting import local_state_dicts
@@ -143,7 +143,7 @@ class ParallelModule(nn.Module):
         model: Any = self._engine.model
         if others.get("state_dict") is not None:
             with local_state_dicts():  # Peft asks submodules for their keys.
-                model.save_pretrained(save_directory, max_shard_size=max_shard_size, **others)
+                export_whole(model, self._engine.world, save_directory, others | {"max_shard_size": max_shard_size})
         elif others.keys() - {"state_dict"}:
             raise AutoparError(
                 f"save_pretrained takes {', '.join(others)} only with state_dict=autopar.full_state_dict(model). "

@@ -195,6 +195,16 @@ def wrapper_tensor(cls: type, shape: Any, dtype: torch.dtype, device: torch.devi
     return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
 
 
+def with_own_device(cls: type, meta: torch.Tensor, device: torch.device) -> Any:
+    """An instance of a tensor subclass over a meta tensor's storage, which answers `prim.device` itself."""
+    return torch.Tensor._make_subclass(cls, meta, False, dispatch_device=True, device_for_backend_keys=device)
+
+
+def swap_contents(one: torch.Tensor, other: torch.Tensor) -> None:
+    """Each Python object gets the other's tensor. Torch's `swap_tensors` refuses one that is weakly referenced."""
+    torch._C._swap_tensor_impl(one, other)
+
+
 def set_innermost_step_hooks(optimizer: torch.optim.Optimizer, before: Any, after: Any) -> None:
     """Have `before` run after all other pre-hooks of `step`, and `after` before all other post-hooks."""
     pre_hooks: Any = optimizer._optimizer_step_pre_hooks

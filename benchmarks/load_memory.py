@@ -47,7 +47,7 @@ def empty_llama(width: int, layers: int) -> torch.nn.Module:
         num_hidden_layers=layers,
         num_attention_heads=8,
     )
-    with torch.device("meta"):
+    with autopar.deferred():
         return transformers.LlamaForCausalLM(config)
 
 

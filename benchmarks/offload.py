@@ -59,7 +59,7 @@ class Decoder(nn.Module):
 
 def build(layers: int, width: int) -> nn.Module:
     torch.manual_seed(0)
-    with torch.device("meta"):
+    with autopar.deferred():
         return Decoder(layers, width)
 
 

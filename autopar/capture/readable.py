@@ -25,7 +25,7 @@ class Readable(torch.Tensor):
     def __bool__(self) -> bool:
         return bool(self.item() if self.dtype is torch.bool else self.item() != 0)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"tensor(..., size={tuple(self.shape)}, dtype={self.dtype})"
 
     @classmethod

@@ -22,6 +22,7 @@ import autopar
 from autopar.errors import AutoparError
 from autopar.integrations.accelerator import Accelerator
 from autopar.integrations.arguments import check_arguments, with_optimizer, with_precision
+from autopar.loading.deferred import has_no_memory
 from autopar.loading.libraries import is_peft, is_transformers
 from autopar.parallel_module import ParallelModule
 from autopar.strategy import as_strategy
@@ -120,7 +121,7 @@ class Trainer(transformers.Trainer):
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
         """`compile` moves only this rank's part there. A world of one goes by where the model is."""
         is_compiled = self._compiled is not None and self._compiled._engine.model is model
-        if self.args.world_size == 1 and not is_compiled and not any(each.is_meta for each in model.parameters()):
+        if self.args.world_size == 1 and not is_compiled and not any(map(has_no_memory, model.parameters())):
             super()._move_model_to_device(model, device)
 
     def _wrap_model(self, model: nn.Module, training: bool = True, dataloader: Any = None) -> nn.Module:

@@ -50,7 +50,7 @@ def _describe(node: fx.Node, names: dict[fx.Node, Any]) -> str:
     known = facts(node)
     # A check's message has a path, which may differ between machines.
     args = node.args[:1] if node.target is torch.ops.aten._assert_async.msg else node.args
-    target = known.origin or getattr(node.target, "__name__", "")
+    target: object = known.origin or getattr(node.target, "__name__", "")
     return repr((target, fx.node.map_aggregate((args, node.kwargs), plain), known.phase, known.value))
 
 

@@ -1,8 +1,8 @@
 """`save_pretrained`: gather one tensor at a time, and have rank 0 write it."""
 
 import os
-import re
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
@@ -13,68 +13,93 @@ from torch import nn
 
 from autopar.errors import AutoparError
 from autopar.heap import make_room
-from autopar.loading.files import Writer
-from autopar.loading.libraries import is_peft, is_transformers
-from autopar.loading.staging import Staging
+from autopar.loading.files import ADAPTER_CONFIG, Writer
+from autopar.loading.libraries import is_peft, is_transformers, merged_or_same
+from autopar.loading.staging import staged
 from autopar.runtime.sharded_tensor import ShardedTensor
 from autopar.runtime.world import World
+from autopar.units import parse_bytes
 
 Tensors = dict[str, torch.Tensor]
-_UNITS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12, "KI": 2**10, "MI": 2**20, "GI": 2**30, "TI": 2**40}
 
 
 def export(model: Any, world: World, folder: Any, max_shard_size: int | str) -> None:
+    model = merged_or_same(model)
     state = {key: each for key, each in model.state_dict(keep_vars=True).items() if isinstance(each, torch.Tensor)}
-    has_adapters = is_peft(model) or getattr(model, "_hf_peft_config_loaded", False)
-    staging: Staging | None = None
     job: _Adapters | _Model | None = None
 
-    def on_rank0(activity: str, work: Callable[[], Any]) -> Any:
-        def attempt() -> Any:
-            try:
-                return None if world.rank else work()
-            except AutoparError:
-                raise
-            except Exception as error:
-                raise AutoparError(
-                    f"Exporting to {folder} failed, and left any earlier export as it was. Remove the cause and save "
-                    f"again. {type(error).__name__}: {error}"
-                ) from error
-
-        return world.together(activity, attempt)[0]
-
     def begin() -> list[list[str]]:
-        nonlocal staging, job
-        if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
-            raise AutoparError(f"save_pretrained takes the path of a folder, not {folder!r}.")
-        shard_bytes = _shard_bytes(max_shard_size)
-        staging = Staging(Path(folder).expanduser())
-        job = _Adapters(model, state, staging.new) if has_adapters else _Model(model, state, staging.new, shard_bytes)
+        nonlocal job
+        shard_bytes = parse_bytes(max_shard_size, "max_shard_size")
+        with _explained(folder):
+            new = stack.enter_context(staged(_target(model, folder)))
+            job = _Adapters(model, state, new) if _has_adapters(model) else _Model(model, state, new, shard_bytes)
+        if not job.groups:
+            raise AutoparError(f"This {type(model).__name__} has no tensor to export. Save autopar.full_state_dict.")
         return job.groups
 
     def write(wholes: Tensors) -> None:
-        assert job
-        job.write(wholes)
+        if job:
+            with _explained(folder):
+                job.write(wholes)
 
     def finish() -> None:
-        assert job and staging
-        job.finish()
-        staging.commit()
+        if job:
+            with _explained(folder), stack.pop_all():
+                job.finish()
 
+    with ExitStack() as stack:
+        for group in world.from_first("in save_pretrained", begin):
+            world.checked(f"exporting {group[0]}", partial(write, {name: _whole(state[name]) for name in group}))
+        world.checked("finishing the export", finish)
+
+
+def export_whole(model: Any, world: World, folder: Any, options: dict[str, Any]) -> None:
+    """By the model's own method, from a whole `state_dict`, and without the other ranks."""
+    wrapper, model = model, merged_or_same(model)
+    prefix = "" if model is wrapper else "base_model.model."
+    # A new dict, since transformers empties the one that it is given.
+    options = options | {"state_dict": {key.removeprefix(prefix): each for key, each in options["state_dict"].items()}}
+    if world.rank or not options.get("is_main_process", True):
+        # Two ranks cannot share a staging folder, and transformers writes on rank 0 alone.
+        model.save_pretrained(folder, **options)
+        return
+    if not options["state_dict"]:
+        raise AutoparError("state_dict is empty, so there is no tensor to export. Pass autopar.full_state_dict(model).")
+    target = _target(model, folder)
+    if options.get("push_to_hub"):
+        options = {"repo_id": target.name} | options
+    with staged(target) as new:
+        model.save_pretrained(str(new), **options)
+
+
+def _has_adapters(model: Any) -> bool:
+    return is_peft(model) or getattr(model, "_hf_peft_config_loaded", False)
+
+
+def _target(model: Any, folder: Any) -> Path:
+    if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
+        raise AutoparError(f"save_pretrained takes the path of a folder, not {folder!r}.")
+    path = Path(folder).expanduser()
+    if is_transformers(model) and not _has_adapters(model) and (path / ADAPTER_CONFIG).is_file():
+        raise AutoparError(
+            f"{folder} holds adapters, which transformers would add to this model when it loads it. "
+            "Export to another folder."
+        )
+    return path
+
+
+@contextmanager
+def _explained(folder: Any) -> Iterator[None]:
     try:
-        for group in on_rank0("in save_pretrained", begin):
-            on_rank0(f"exporting {group[0]}", partial(write, {name: _whole(state[name]) for name in group}))
-        on_rank0("finishing the export", finish)
-    finally:
-        if staging:
-            staging.discard()
-
-
-def _shard_bytes(size: Any) -> int:
-    found = re.fullmatch(r"(\d+(?:\.\d+)?) *([KMGT]I?)?B?", str(size).strip().upper())
-    if not found or not (count := int(float(found[1]) * _UNITS[found[2] or ""])):
-        raise AutoparError(f'max_shard_size={size!r} is not valid. Give bytes, or text such as "5GB".')
-    return count
+        yield
+    except AutoparError:
+        raise
+    except Exception as error:
+        raise AutoparError(
+            f"Exporting to {folder} failed. Any earlier export is as it was, or wholly replaced. Remove the cause and "
+            f"save again. {type(error).__name__}: {error}"
+        ) from error
 
 
 def _whole(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Find safetensors files, and read or write them one tensor at a time.
+"""Read and write safetensors files one tensor at a time.
 
 Nothing is mapped, since the pages of a mapped file would count as the rank's memory until it is closed.
 """
@@ -6,7 +6,8 @@ Nothing is mapped, since the pages of a mapped file would count as the rank's me
 import json
 import math
 import os
-from collections.abc import Mapping
+import zlib
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from autopar.heap import transient
 
 WEIGHTS = "model.safetensors"
 INDEX = f"{WEIGHTS}.index.json"
+CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG = "config.json", "generation_config.json", "adapter_config.json"
 _DTYPES = {
     "BOOL": torch.bool,
     "U8": torch.uint8,
@@ -36,7 +38,8 @@ _DTYPES = {
     "C64": torch.complex64,
 }
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
-_NO_PICKLES = "Pickles such as pytorch_model.bin are never read: convert one that you trust to safetensors."
+_SAMPLE_BYTES = 256
+NO_PICKLES = "Pickles such as pytorch_model.bin are never read: convert one that you trust to safetensors."
 
 
 @dataclass(frozen=True)
@@ -53,57 +56,35 @@ class Stored:
         return torch.empty(self.shape, dtype=self.dtype, device="meta")
 
     def read(self) -> torch.Tensor:
-        data = transient([math.prod(self.shape) * self.dtype.itemsize], torch.uint8)
-        with self.file.open("rb") as file:
-            file.seek(self.offset)
-            if file.readinto(data.numpy().data) != len(data):
-                raise AutoparError(f"{self.file} was cut short while {self.key} was read. Load a finished copy.")
+        return self.read_only([range(math.prod(self.shape))])
+
+    def read_only(self, runs: Sequence[range]) -> torch.Tensor:
+        """The tensor with just these runs of its flattened elements set. The pages of the others take no memory."""
+        itemsize = self.dtype.itemsize
+        data = transient([math.prod(self.shape) * itemsize], torch.uint8)
+        try:
+            with self.file.open("rb") as file:
+                for run in runs:
+                    file.seek(self.offset + run.start * itemsize)
+                    target = data[run.start * itemsize : run.stop * itemsize]
+                    if file.readinto(target.numpy().data) != len(target):
+                        raise OSError("it was cut short")
+        except OSError as error:
+            raise AutoparError(
+                f"{self.key} cannot be read from {self.file} ({error}). Load a finished copy."
+            ) from error
         return data.view(self.dtype).view(self.shape)
 
 
-def locate(source: Any, extras: tuple[str, ...] = ()) -> Path:
-    """The local file or folder. From the hub come the safetensors, and those `extras` that exist."""
-    if not isinstance(source, str | os.PathLike) or not os.fspath(source):
-        raise AutoparError(
-            f"Weights come from a hub name, a folder or a safetensors file, not from {source!r:.60}. "
-            "A state dict goes to load_state_dict after compile."
-        )
-    if (path := Path(source).expanduser()).exists():
-        return path
-    is_path = path.suffix in (".safetensors", ".json") or len(path.parts) > 2
-    if is_path or not isinstance(source, str) or source.startswith((".", "/", "~")):
-        raise AutoparError(f"There is no file or folder {path}.")
-    return _download(source, extras)
-
-
-def _download(name: str, extras: tuple[str, ...]) -> Path:
+def fingerprint(path: Path) -> tuple[int, ...] | None:
+    """Equal on two ranks that see one file. Another machine may well have other weights under the same name."""
     try:
-        from huggingface_hub import hf_hub_download
-        from huggingface_hub.errors import EntryNotFoundError
-    except ImportError:
-        raise AutoparError(f"There is no folder {name}, and a hub name needs autopar[hf] installed.") from None
-    revision = None
-
-    def fetch(file: str) -> Path | None:
-        nonlocal revision
-        try:
-            path = Path(hf_hub_download(name, file, revision=revision))
-        except EntryNotFoundError:
-            return None
-        except Exception as error:
-            raise AutoparError(
-                f"{name} is not a folder, and the hub did not give it. Check the name and your access. "
-                f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-            ) from error
-        revision = revision or path.parent.name  # All files come from one commit.
-        return path
-
-    found = fetch(WEIGHTS) or fetch(INDEX)
-    if found is None:
-        raise AutoparError(f"{name} is not a folder, and no {WEIGHTS} of it is on the hub or cached. {_NO_PICKLES}")
-    for file in (*extras, *(sorted(set(_weight_map(found).values())) if found.name == INDEX else ())):
-        fetch(file)
-    return found.parent
+        with path.open("rb") as file:
+            status = os.fstat(file.fileno())  # Of the open file, since NFS may answer `stat` from its cache.
+            file.seek(max(status.st_size - _SAMPLE_BYTES, 0))
+            return status.st_size, status.st_mtime_ns, status.st_ctime_ns, zlib.crc32(file.read())
+    except OSError:
+        return None
 
 
 def read_json(file: Path) -> dict[str, Any]:
@@ -116,7 +97,7 @@ def read_json(file: Path) -> dict[str, Any]:
     return content
 
 
-def _weight_map(index: Path) -> dict[str, str]:
+def weight_map(index: Path) -> dict[str, str]:
     entries = read_json(index).get("weight_map")
     if not isinstance(entries, dict) or not all(isinstance(each, str) for each in entries.values()):
         raise AutoparError(f'{index} has no "weight_map" from tensor names to files. Give a safetensors index.')
@@ -132,13 +113,13 @@ def catalogue(path: Path) -> dict[str, Stored]:
         usual = [path / name for name in (WEIGHTS, INDEX) if (path / name).exists()]
         found = usual[:1] or sorted(path.glob("*.safetensors.index.json")) or sorted(path.glob("*.safetensors"))
         if not found:
-            raise AutoparError(f"{path} has no {WEIGHTS} or {INDEX}. {_NO_PICKLES}")
+            raise AutoparError(f"{path} has no {WEIGHTS} or {INDEX}. {NO_PICKLES}")
         if found[1:] or "-of-" in found[0].name:
             raise AutoparError(f"{path} has {found[0].name} but no {WEIGHTS} or {INDEX}. Name one file or an index.")
         path = found[0]
     if path.suffix != ".json":
         return _header(path)
-    entries = _weight_map(path)
+    entries = weight_map(path)
     headers = {file: _header(path.parent / file) for file in dict.fromkeys(entries.values())}
     for key, file in entries.items():
         if key not in headers[file]:
@@ -152,7 +133,7 @@ def _header(path: Path) -> dict[str, Stored]:
             length = int.from_bytes(file.read(8), "little")
             header = json.loads(file.read(length))
     except (OSError, SafetensorError) as error:
-        way_out = "Fetch it again." if path.suffix == ".safetensors" else _NO_PICKLES
+        way_out = "Fetch it again." if path.suffix == ".safetensors" else NO_PICKLES
         raise AutoparError(f"{path} is not a whole safetensors file ({error}). {way_out}") from error
     header.pop("__metadata__", None)
     for key, entry in header.items():

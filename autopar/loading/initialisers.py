@@ -1,166 +1,157 @@
-"""Find a model's initialisers, and put them on a tape in the order in which construction runs them."""
+"""Values for tensors on the plain meta device, where it is known what their constructor would have given.
 
-import inspect
-import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from functools import partial
+That is so for transformers' own classes, which a config describes in full and whose constructors end with
+`initialize_weights()`, and for peft's LoRA layers. Any other constructor may have set values without leaving a trace.
+The initialisers run on a second instance, and a tensor that differs from its twin there is refused.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from copy import deepcopy
 from typing import Any
 
 import torch
 from torch import nn
 
 from autopar.errors import AutoparError
-from autopar.loading.constructors import untraceable_edits
-from autopar.loading.libraries import is_lora_layer, is_transformers, without_adapters
+from autopar.loading.deferred import DeferredTensor, recording
+from autopar.loading.history import recipe_of
+from autopar.loading.libraries import is_lora_layer, is_peft, is_stock_transformers, without_adapters
+from autopar.loading.recipe import Recipe
 from autopar.loading.slots import Slot, listed, slots_of
-from autopar.loading.tape import Tape, View
-from autopar.torch_private import FakeTensor, edit_count
-
-Value = Callable[[], torch.Tensor]
-_Attempt = tuple[nn.Module, Any, str | None]
-"""A module, an initialiser that was run on it, and why that failed."""
-_RESETS = ("reset_parameters", "_reset_parameters")
-_EDITS_BY_CONSTRUCTORS = "edits_by_constructors"
-"""An attribute of a stand-in inside a transformers model: its edits before `_init_weights`."""
-_SCHEMES = ("init_weights", "initialize_weights", "_init_weights", "_initialize_weights")
-_WAY_OUT = (
-    "Move all of the initialisation into an init_weights() method of the model, or the _init_weights() of a "
-    "transformers model."
-)
+from autopar.torch_private import edit_count
 
 
-def initial_values(model: nn.Module, wanted: Mapping[int, str], seed: int) -> dict[int, Value]:
+def initial_recipes(model: nn.Module, wanted: Mapping[int, str], seed: int) -> dict[int, Recipe]:
     """How to compute each of the `wanted` tensors, which are given as names by id."""
-    tape, slots = Tape(seed), slots_of(model)
-    fakes: dict[int, torch.Tensor] = {}
-    for tensor in {id(slot.tensor): slot.tensor for slot in slots}.values():
-        fake = tape.stand_in(tensor, None if tensor.is_meta else tensor.detach)
-        fakes[id(tensor)] = nn.Parameter(fake, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else fake
-    attempts: list[_Attempt] = []
-    with _restoring(model):
-        for slot in slots:
-            slot.holder[slot.key] = fakes[id(slot.tensor)]
-        with tape.recording():
-            with without_adapters(model) as base:
-                _initialise(base, None, set(), attempts)
-            _initialise_lora(model, attempts)
-        # An initialiser may have assigned a new tensor, and to only one of several tied slots.
-        assigned = {
-            id(each.tensor): now for each in slots if (now := each.holder.get(each.key)) is not fakes[id(each.tensor)]
-        }
-    for module, _, failure in attempts:
-        if failure and (names := [wanted[id(each.tensor)] for each in slots_of(module) if id(each.tensor) in wanted]):
-            raise AutoparError(
-                f"{listed(names)} cannot be initialised: {failure}. Load values with weights=, or build that module "
-                "on the CPU."
-            )
-    originals = {id(slot.tensor): slot.tensor for slot in slots}
-    views: dict[int, View] = {}
-    for key in wanted:
-        final = assigned.get(key, fakes[key])
-        if isinstance(final, FakeTensor) and final.shape == originals[key].shape:
-            views[key] = tape.view(final)
-    if unknown := [name for key, name in wanted.items() if key not in views or not tape.is_defined(views[key])]:
-        raise AutoparError(
-            f"No known initialiser sets all of {listed(unknown)}, and the meta device kept no values. Set them in a "
-            "reset_parameters() of their module or an init_weights() of the model, or make them with device='cpu'. "
-            "Parameters and persistent buffers can also come from weights=."
-        )
-    _refuse_lost_edits(model, [each for each in slots if id(each.tensor) in wanted.keys() - assigned], fakes)
-    if lines := untraceable_edits(model, wanted, (method for _, method, _ in attempts)):
-        warnings.warn(
-            f"A constructor seems to set weights at {listed(lines)}. If so, the meta device kept no values, and they "
-            f"start as the initialisers leave them. {_WAY_OUT}",
-            stacklevel=2,
-        )
-    return {key: partial(tape.value, view) for key, view in views.items()}
+    recipes: dict[int, Recipe] = {}
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.default_generator.manual_seed(seed)
+        with without_adapters(model) as base:
+            if is_stock_transformers(type(base)):
+                recipes |= _of_transformers(base, wanted)
+        if is_peft(model) or is_stock_transformers(type(model)):
+            recipes |= _of_lora(model, wanted)
+    if unknown := [name for key, name in wanted.items() if key not in recipes]:
+        raise _refusal(unknown, "it is not known what the code that built the model would have set")
+    return recipes
 
 
-def _refuse_lost_edits(model: nn.Module, slots: list[Slot], fakes: dict[int, torch.Tensor]) -> None:
-    """A meta tensor still counts its edits, which shows when a constructor did more than the initialisers do."""
-    # In transformers, _init_weights has the last word whatever a constructor did.
-    # A user's subclass may go on after it, though, and on the meta device its constructor has not run it.
-    inside = {part for each in filter(is_transformers, model.modules()) for part in each.modules()}
-    built = [each for each in inside if type(each).__module__.startswith("transformers.")]
-    settled = {id(slot.tensor) for each in built for slot in slots_of(each)}
-    expected = {key: getattr(fake, _EDITS_BY_CONSTRUCTORS, edit_count(fake)) for key, fake in fakes.items()}
-    if edited := [
-        slot.name
-        for slot in slots
-        if id(slot.tensor) not in settled and edit_count(slot.tensor) > expected[id(slot.tensor)]
-    ]:
-        raise AutoparError(
-            f"{listed(edited)} had edits outside the model's initialisers, probably in __init__, and the meta device "
-            f"kept no values. {_WAY_OUT}"
-        )
+def _refusal(names: list[str], reason: str) -> AutoparError:
+    return AutoparError(
+        f"The meta device kept no values for {listed(names)}, and {reason}. Build the model inside "
+        '`with autopar.deferred():` in place of torch.device("meta"). It takes no memory either.'
+    )
 
 
 @contextmanager
-def _restoring(model: nn.Module) -> Iterator[None]:
-    holders: list[Any] = [each for m in model.modules() for each in (vars(m), m._parameters, m._buffers, m._modules)]
-    contents = [dict(each) for each in holders]
+def on_meta() -> Iterator[None]:
+    """As transformers builds a model that it is about to load."""
+    from transformers import initialization
+
+    with torch.device("meta"), getattr(initialization, "meta_device_safe_creation_ops", nullcontext)():
+        yield
+
+
+@contextmanager
+def _attempt(names: list[str]) -> Iterator[None]:
     try:
         yield
-    finally:
-        for holder, content in zip(holders, contents, strict=True):
-            holder.clear()
-            holder.update(content)
-
-
-def _method(module: nn.Module, names: tuple[str, ...], arguments: int) -> Any:
-    """The first of these methods that needs just so many arguments."""
-    for name in names:
-        if callable(getattr(type(module), name, None)):
-            parameters = inspect.signature(method := getattr(module, name)).parameters.values()
-            named = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
-            if sum(each.default is each.empty for each in named) == arguments:
-                return method
-    return None
-
-
-def _attempt(module: nn.Module, attempts: list[_Attempt], method: Any, *args: Any) -> None:
-    """A failure matters only if the module has a tensor that is still to be initialised."""
-    try:
-        method(*args)
     except Exception as error:
-        attempts.append((module, method, f"{method.__qualname__} raised {type(error).__name__}: {error}"))
-    else:
-        attempts.append((module, method, None))
+        raise _refusal(names, f"initialising them again failed ({type(error).__name__}: {error})") from error
 
 
-def _initialise(module: nn.Module, owner: Any, seen: set[int], attempts: list[_Attempt]) -> None:
-    """`owner` is the nearest transformers model around the module."""
-    if id(module) in seen:
-        return
-    seen.add(id(module))
-    is_outermost = owner is None and is_transformers(module)
-    owner = module if is_transformers(module) else owner
-    for child in module.children():
-        _initialise(child, owner, seen, attempts)
-    if reset := _method(module, _RESETS, 0):
-        _attempt(module, attempts, reset)
-    if is_outermost:
-        for slot in slots_of(module):
-            setattr(slot.tensor, _EDITS_BY_CONSTRUCTORS, edit_count(slot.tensor))
-        _initialise_transformers(module, owner, attempts)
-    elif owner is None and (scheme := _method(module, _SCHEMES, 0)):
-        _attempt(module, attempts, scheme)
-    elif owner is None and (scheme := _method(module, _SCHEMES, 1)):
-        module.apply(lambda each: _attempt(each, attempts, scheme, each))
+def _of_transformers(model: Any, wanted: Mapping[int, str]) -> dict[int, Recipe]:
+    groups = {key: slots for key, slots in _by_tensor(model).items() if key in wanted}
+    if not groups:
+        return {}
+    names = [wanted[key] for key in groups]
+    with _attempt(names), on_meta():
+        twin = type(model)(deepcopy(model.config))
+    twin_groups = {slots[0].name: slots for slots in _by_tensor(twin).values()}
+    if changed := [
+        wanted[key]
+        for key, slots in groups.items()
+        if not _is_as_built(model, slots, twin, twin_groups.get(slots[0].name))
+    ]:
+        raise _refusal(changed, f"they were changed after {type(model).__name__} was built")
+    # Of tied weights, only the source's initialiser counts: the constructor ties them afterwards.
+    tied = twin.all_tied_weights_keys
+    sources = {
+        key: min(twin_groups[slots[0].name], key=lambda slot: slot.name in tied) for key, slots in groups.items()
+    }
+    paths = {slot.name.rsplit(".", depth)[0] for slot in sources.values() for depth in range(slot.name.count(".") + 1)}
+    for path, module in twin.named_modules():
+        # The library's own mark for a module that has been loaded.
+        module._is_hf_initialized = bool(path) and path not in paths
+    with _attempt(names), recording():
+        for key, slot in sources.items():
+            _stand_in(slot, groups[key][0].tensor)
+        twin.initialize_weights()
+        recipes = {key: _recipe(slot) for key, slot in sources.items()}
+    return {key: recipe for key, recipe in recipes.items() if recipe.is_defined()}
 
 
-def _initialise_transformers(module: nn.Module, owner: Any, attempts: list[_Attempt]) -> None:
-    for child in module.children():
-        _initialise_transformers(child, child if is_transformers(child) else owner, attempts)
-    _attempt(module, attempts, owner._init_weights, module)
+def _by_tensor(model: nn.Module) -> dict[int, list[Slot]]:
+    groups: dict[int, list[Slot]] = {}
+    for slot in slots_of(model):
+        groups.setdefault(id(slot.tensor), []).append(slot)
+    return groups
 
 
-def _initialise_lora(model: Any, attempts: list[_Attempt]) -> None:
+def _is_as_built(model: nn.Module, slots: list[Slot], twin: nn.Module, twin_slots: list[Slot] | None) -> bool:
+    if twin_slots is None or [each.name for each in slots] != [each.name for each in twin_slots]:
+        return False
+    path, tensor, fresh = slots[0].name.rpartition(".")[0], slots[0].tensor, twin_slots[0].tensor
+    # By name, since a parametrized module has a class to itself.
+    if repr(type(model.get_submodule(path))) != repr(type(twin.get_submodule(path))) or tensor.shape != fresh.shape:
+        return False
+    # A meta tensor still counts its edits. A cast of the model replaces its buffers, whose count then starts again.
+    return edit_count(tensor) == edit_count(fresh) or (edit_count(tensor) == 0 and not isinstance(tensor, nn.Parameter))
+
+
+def _stand_in(slot: Slot, like: torch.Tensor) -> None:
+    blank = torch.empty(like.shape, dtype=like.dtype, device="cpu")
+    slot.holder[slot.key] = nn.Parameter(blank, like.requires_grad) if isinstance(like, nn.Parameter) else blank
+
+
+def _recipe(slot: Slot) -> Recipe:
+    final = slot.holder[slot.key]  # An initialiser may have assigned another tensor.
+    if not isinstance(final, DeferredTensor):
+        final = torch.empty(final.shape, dtype=final.dtype, device="cpu").copy_(final)
+    return recipe_of(final)
+
+
+def _of_lora(model: nn.Module, wanted: Mapping[int, str]) -> dict[int, Recipe]:
     configs = {name: each for module in model.modules() for name, each in vars(module).get("peft_config", {}).items()}
+    recipes: dict[int, Recipe] = {}
+    layer: Any
     for layer in filter(is_lora_layer, model.modules()):
-        for name in sorted(layer.r.keys() & configs.keys()):
-            for factors in (layer.lora_A, layer.lora_B):
-                if name in factors:
-                    _initialise(factors[name], None, set(), attempts)
-            _attempt(layer, attempts, layer.reset_lora_parameters, name, configs[name].init_lora_weights)
+        for adapter in sorted(layer.r.keys() & configs.keys()):
+            recipes |= _of_adapter(layer, adapter, configs[adapter].init_lora_weights, wanted)
+    return recipes
+
+
+def _of_adapter(layer: Any, adapter: str, scheme: Any, wanted: Mapping[int, str]) -> dict[int, Recipe]:
+    ours = {slot.name: slot.tensor for slot in slots_of(layer) if adapter in slot.name.split(".")}
+    names = [wanted[id(each)] for each in ours.values() if id(each) in wanted]
+    if not names:
+        return {}
+    with _attempt(names), recording():
+        base = layer.get_base_layer()
+        twin = deepcopy(layer, {id(base): base})
+        slots = [slot for slot in slots_of(twin) if slot.name in ours]
+        for slot in slots:
+            _stand_in(slot, slot.tensor)
+        for factors in (twin.lora_A, twin.lora_B):
+            if adapter in factors:
+                factors[adapter].reset_parameters()
+        twin.reset_lora_parameters(adapter, scheme)
+        recipes = {id(ours[slot.name]): _recipe(slot) for slot in slots}
+    # Peft replaces a factor that it moves to the meta device, so the count of edits starts again.
+    changed = [
+        each for slot in slots if edit_count(each := ours[slot.name]) not in (0, edit_count(slot.holder[slot.key]))
+    ]
+    if names := [wanted[id(each)] for each in changed if id(each) in wanted]:
+        raise _refusal(names, "they were changed after peft made them")
+    return {key: recipe for key, recipe in recipes.items() if key in wanted and recipe.is_defined()}

@@ -16,12 +16,25 @@ def is_transformers(model: Any) -> bool:
     return _is_a(model, "transformers.modeling_utils", "PreTrainedModel")
 
 
+def is_stock_transformers(kind: Any) -> bool:
+    """Whether this class is one of the library's own models, and not a subclass or code from the hub."""
+    return kind.__module__.startswith("transformers.models.")
+
+
 def is_peft(model: Any) -> bool:
     return _is_a(model, "peft.peft_model", "PeftModel")
 
 
 def is_lora_layer(module: Any) -> bool:
     return _is_a(module, "peft.tuners.lora.layer", "LoraLayer")
+
+
+def merged_or_same(model: Any) -> Any:
+    """After `merge_and_unload()` or `unload()`, peft's wrapper is left round a model that has no adapters."""
+    if not is_peft(model) or not _is_a(model.base_model, "peft.tuners.tuners_utils", "BaseTuner"):
+        return model
+    has_adapters = any(_is_a(each, "peft.tuners.tuners_utils", "BaseTunerLayer") for each in model.modules())
+    return model if has_adapters else model.get_base_model()
 
 
 def _wrapped(module: Any) -> nn.Module:

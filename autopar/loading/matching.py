@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from autopar.errors import AutoparError
+from autopar.loading.deferred import has_no_memory
 from autopar.loading.files import Stored
 from autopar.loading.libraries import is_transformers
 from autopar.loading.slots import listed
@@ -26,12 +27,18 @@ class Entry:
 
     outline: torch.Tensor
     read: Callable[[], torch.Tensor]
+    read_only: Callable[[Sequence[range]], torch.Tensor] | None = None
+    """None where a conversion needs all of the stored tensors."""
+
+
+def _as_stored(stored: Stored) -> Entry:
+    return Entry(stored.outline(), stored.read, stored.read_only)
 
 
 def entries_for(model: nn.Module, stored: dict[str, Stored]) -> dict[str, Entry]:
     """The checkpoint under the model's names. What the model has no place for keeps its own."""
     if not is_transformers(model):
-        return {key: Entry(each.outline(), each.read) for key, each in stored.items()}
+        return {key: _as_stored(each) for key, each in stored.items()}
     return _converted(model, stored)
 
 
@@ -52,7 +59,7 @@ def _converted(model: Any, stored: dict[str, Stored]) -> dict[str, Entry]:
         if name in state and pattern is not None:
             groups.setdefault(name, []).append((pattern, stored[key]))
         else:
-            entries.setdefault(name if name in state else key, Entry(stored[key].outline(), stored[key].read))
+            entries.setdefault(name if name in state else key, _as_stored(stored[key]))
 
     def convert(first: str, get: Callable[[Stored], torch.Tensor]) -> dict[str, torch.Tensor]:
         converter = deepcopy(by_pattern[groups[first][0][0]])
@@ -92,8 +99,14 @@ def broken_ties(model: nn.Module, entries: dict[str, Entry]) -> dict[str, str]:
     }
 
 
-def match(model: nn.Module, stored: dict[str, Stored], source: str) -> dict[int, Callable[[], torch.Tensor]]:
-    """By id, how to read each tensor that the checkpoint has. Refuses a checkpoint that does not fit."""
+def entries_by_tensor(model: nn.Module, stored: dict[str, Stored]) -> dict[int, Entry]:
+    """As `match`, for a checkpoint that it has accepted."""
+    entries = entries_for(model, stored)
+    return {id(tensor): entries[name] for name, tensor in _tensors(model).items() if name in entries}
+
+
+def match(model: nn.Module, stored: dict[str, Stored], source: str) -> dict[int, Entry]:
+    """By id, the entry of each tensor that the checkpoint has. Refuses a checkpoint that does not fit."""
     entries, state = entries_for(model, stored), _tensors(model)
     found = {name: entries[name] for name in state if name in entries}
     if misfits := [
@@ -106,10 +119,13 @@ def match(model: nn.Module, stored: dict[str, Stored], source: str) -> dict[int,
             f"{source} has other shapes or types for {listed(misfits)}. Build the model from the checkpoint's own "
             "config, and load unquantised weights."
         )
-    values = {id(state[name]): entry.read for name, entry in found.items()}
-    # In a model that is partly on the meta device, the other tensors have values that their maker meant to keep.
-    has_meta = any(each.is_meta for each in state.values())
-    absent = [name for name, each in state.items() if id(each) not in values and (each.is_meta or not has_meta)]
+    values = {id(state[name]): entry for name, entry in found.items()}
+    # Where only some parameters lack memory, the other tensors have values that their maker meant to keep.
+    # Buffers are no sign of that, since `deferred()` computes them all.
+    is_partial = any(map(has_no_memory, state.values()))
+    is_deferred = all(map(has_no_memory, model.parameters())) and not any(each.is_meta for each in state.values())
+    kept = {name for name, each in state.items() if is_partial and not is_deferred and not has_no_memory(each)}
+    absent = [name for name, each in state.items() if id(each) not in values and name not in kept]
     absent = _unless(absent, getattr(model, "_keys_to_ignore_on_load_missing", None) or ())
     unused = _unless(entries.keys() - state, getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ())
     unused = sorted(_unless(unused, _OUTDATED if is_transformers(model) else ()))

@@ -1,10 +1,9 @@
-"""`autopar.from_pretrained`: build a transformers model on the meta device, and compile it with its weights."""
+"""`autopar.from_pretrained`: build a transformers model without memory, and compile it with its weights."""
 
 import os
 import re
 import warnings
 from collections.abc import Sequence
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,11 @@ from torch.distributed.device_mesh import DeviceMesh
 from autopar.compiler import compile
 from autopar.cost_models.hardware import Cluster
 from autopar.errors import AutoparError
-from autopar.loading.files import catalogue, locate, read_json
+from autopar.loading.deferred import deferred, refuse_inside_deferred
+from autopar.loading.files import CONFIG, GENERATION_CONFIG, catalogue, read_json
+from autopar.loading.initialisers import on_meta
+from autopar.loading.libraries import is_stock_transformers
+from autopar.loading.locating import locate
 from autopar.loading.matching import broken_ties, entries_for
 from autopar.model_config import checked_values
 from autopar.model_loading import usual_model_class
@@ -24,7 +27,6 @@ from autopar.passes.user_pass.definition import Pass
 from autopar.runtime.joining import joined_world
 from autopar.strategy import Planned, Strategy
 
-_CONFIG, _GENERATION_CONFIG = "config.json", "generation_config.json"
 _KERNELS = ("attn_implementation", "experts_implementation")
 
 
@@ -43,29 +45,26 @@ def from_pretrained(
     timeout: float = 600,
     **config_overrides: Any,
 ) -> ParallelModule:
-    """Load a Hugging Face model shard by shard and compile it. Every rank calls this; rank 0 alone reads the files.
+    """Load a Hugging Face model shard by shard and compile it. Every rank calls this; only rank 0 needs the files.
 
     `model_class` is a model class or an auto class, by default the architecture that the config names. `dtype` is by
     default the checkpoint's. The keywords of `compile` mean the same here, and all others replace values of the config.
     As in transformers, the model comes back in eval mode.
     """
+    refuse_inside_deferred()
     world = joined_world(device, mesh, timeout)
-    built: list[nn.Module] = []
-
-    def read() -> Any:
-        return None if world.rank else _read(name_or_folder, model_class, dtype, config_overrides)
-
-    def build() -> dict[str, str]:
-        built.append(_build(config, generation_config, model_class))
-        return {} if world.rank else broken_ties(built[0], entries_for(built[0], catalogue(folder)))
-
-    folder, config, generation_config = world.together("reading the model's config", read)[0]
-    for name, twin in world.together("building the model", build)[0].items():
+    folder = locate(name_or_folder, world, (CONFIG, GENERATION_CONFIG))
+    config, generation_config = world.from_first(
+        "reading the model's config", lambda: _read(name_or_folder, folder, model_class, dtype, config_overrides)
+    )
+    model = world.checked("building the model", lambda: _build(config, generation_config, model_class))
+    ties = world.from_first("comparing tied weights", lambda: broken_ties(model, entries_for(model, catalogue(folder))))
+    for name, twin in ties.items():
         if world.rank == 0:
             warnings.warn(f"{name} and {twin} differ in {name_or_folder}, so they are not tied.", stacklevel=2)
-        _untie(built[0], name)
+        _untie(model, name)
     return compile(
-        built[0].train(),
+        model.train(),
         strategy,
         weights=folder,
         example_inputs=example_inputs,
@@ -86,20 +85,19 @@ def _transformers() -> Any:
     return transformers
 
 
-def _read(source: Any, model_class: Any, dtype: Any, overrides: dict[str, Any]) -> tuple[Path, Any, Any]:
+def _read(source: Any, folder: Path, model_class: Any, dtype: Any, overrides: dict[str, Any]) -> tuple[Any, Any]:
     transformers = _transformers()
-    folder = locate(source, (_CONFIG, _GENERATION_CONFIG))
-    if not (folder / _CONFIG).is_file():
+    if not (folder / CONFIG).is_file():
         raise AutoparError(
-            f"{source} is not a folder with a {_CONFIG}. For bare weights, build the model on the meta device and "
+            f"{source} is not a folder with a {CONFIG}. For bare weights, build the model in autopar.deferred() and "
             "pass them to autopar.compile as weights=. For adapters, load their base model."
         )
-    values = read_json(folder / _CONFIG)
-    config = _config(transformers, folder / _CONFIG, values, model_class, overrides)
+    values = read_json(folder / CONFIG)
+    config = _config(transformers, folder / CONFIG, values, model_class, overrides)
     config.name_or_path = str(source)
     config.dtype = _dtype(dtype, config, folder)
-    has_own = (folder / _GENERATION_CONFIG).is_file()
-    file = folder / (_GENERATION_CONFIG if has_own else _CONFIG)
+    has_own = (folder / GENERATION_CONFIG).is_file()
+    file = folder / (GENERATION_CONFIG if has_own else CONFIG)
     settings = read_json(file) if has_own else read_json(file) | {"_from_model_config": True}
     try:
         generation_config = transformers.GenerationConfig.from_dict(settings)
@@ -107,7 +105,7 @@ def _read(source: Any, model_class: Any, dtype: Any, overrides: dict[str, Any]) 
         raise AutoparError(f"{file} has generation settings that are not valid ({error}). Correct them.") from error
     for key in overrides.keys() & {"bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id"}:
         setattr(generation_config, key, overrides[key])
-    return folder, config, generation_config
+    return config, generation_config
 
 
 def _config(transformers: Any, file: Path, values: dict[str, Any], model_class: Any, overrides: dict[str, Any]) -> Any:
@@ -158,18 +156,23 @@ def _dtype(wanted: Any, config: Any, folder: Path) -> torch.dtype:
 
 def _build(config: Any, generation_config: Any, model_class: Any) -> nn.Module:
     transformers = _transformers()
-    from transformers import initialization
-
     chosen = model_class or usual_model_class(transformers, config)
     is_model = isinstance(chosen, type) and issubclass(chosen, transformers.PreTrainedModel)
     if not is_model and not (isinstance(chosen, type) and hasattr(chosen, "from_config")):
         raise AutoparError(f"model_class={chosen!r} is not valid. Give a class such as AutoModelForCausalLM.")
+
+    def construct() -> Any:
+        if is_model:
+            return chosen._from_config(config, dtype=config.dtype)
+        return chosen.from_config(config, dtype=config.dtype, trust_remote_code=False)
+
     try:
-        with torch.device("meta"), getattr(initialization, "meta_device_safe_creation_ops", nullcontext)():
-            if is_model:
-                model = chosen._from_config(config, dtype=config.dtype)
-            else:
-                model = chosen.from_config(config, dtype=config.dtype, trust_remote_code=False)
+        # The meta device skips the initialisers, but only for the library's own classes is it known what they give.
+        with deferred() if is_model and not is_stock_transformers(chosen) else on_meta():
+            model = construct()
+        if not is_model and not is_stock_transformers(type(model)):  # The user has registered it with the auto class.
+            with deferred():
+                model = construct()
     except Exception as error:
         raise AutoparError(
             f"{chosen.__name__} cannot be built from the config of {config.name_or_path}. Check model_class and the "

@@ -12,7 +12,7 @@ import sympy
 import torch
 from torch import fx
 
-from autopar.ir import kernels, ops
+from autopar.ir import ops
 from autopar.ir.collectives import collective, pairs_up
 from autopar.ir.facts import Phase, TensorType, facts
 from autopar.ir.program import Program
@@ -153,10 +153,6 @@ class _Emitter:
         for node in (each for each in members if each in leaving and ops.is_alias(each)):
             self.lower(node)
 
-    def _demands(self, node: fx.Node) -> dict[int, Any]:
-        bias = kernels.ALIGNED_BIAS_POSITIONS.get(node.target)  # type: ignore[arg-type]
-        return DEMANDS.get(ops.name_of(node), {}) | ({bias: kernels.aligned_bias} if bias else {})
-
     def lower(self, node: fx.Node) -> None:
         self._phase = facts(node).phase
         args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), self.value)  # type: ignore[misc]
@@ -176,7 +172,7 @@ class _Emitter:
         elif target in ops.STARTS:
             call = collective(self.program, node, self.program.rank)
             kwargs = {"pairwise": pairs_up(call, self.program.mesh, self.backend)}
-        elif demands := self._demands(node):
+        elif demands := DEMANDS.get(ops.name_of(node), {}):
             args = tuple(
                 self._call(demands[i], (each,), "dense") if i in demands else each for i, each in enumerate(args)
             )

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from autopar.errors import AutoparError
 from autopar.ir.listing import format_bytes
-from autopar.runtime.world import World, local_ranks
+from autopar.runtime.world import World
 
 _PATIENCE_SECONDS = 10.0
 """How long rank 0 waits for a second rank. The others wait longer, since it is rank 0 that logs and evaluates."""
@@ -63,7 +63,7 @@ def meet(world: World, activity: str, way_out: str) -> None:
 
 def check_room(world: World, activity: str, nbytes: int, way_out: str) -> None:
     """Raise on all ranks unless each has that much host memory to spare."""
-    is_short = nbytes * local_ranks(world.size) > psutil.virtual_memory().available
+    is_short = nbytes * world.local_ranks > psutil.virtual_memory().available
     if world.roll_call(activity, None, nbytes, (is_short, 0, 0))[0]:
         raise AutoparError(
             f"Each rank that is {activity} needs {format_bytes(nbytes)} or more of host memory for whole copies, and a "

@@ -27,7 +27,8 @@ class PagedState:
             state["step"] = step.to(self._piece.device)  # `load_state_dict` puts it where the parameter's home is.
 
     def leave(self) -> None:
-        state, store = self._optimizer.state.get(self._piece, {}), self._store
+        state: dict[str, Any] = self._optimizer.state.get(self._piece, {})
+        store = self._store
         for key, value in state.items():
             home = self._homes.get(key)
             if home is not None and value is self._fetched.get(key) and value.shape == home.shape and store.holds(home):

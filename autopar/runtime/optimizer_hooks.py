@@ -192,8 +192,8 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any
         _swap_in(optimizer, tracked)
         if not tracked.layout.traits.takes_turns and not offloaded:
             tracked.entered = _rounds(optimizer, tracked, sessions)
-            for each in tracked.entered:
-                each.enter()
+            for turn in tracked.entered:
+                turn.enter()
         elif offloaded or has_owners:
             kwargs = _take_turns(optimizer, tracked, sessions, sharded, args, kwargs)
     except BaseException:

@@ -100,7 +100,7 @@ def gather_state_dict(optimizer: Optimizer, layout: Layout, worlds: list[World],
         for parameter, number in zip(group["params"], saved["params"], strict=True):
             placements[number] = layout.get(parameter) or outside_placement(worlds[0], "parameter", parameter.shape)
     parts = state_dict["state"]
-    wholes = {}
+    wholes: dict[Any, Any] = {}
     for world in worlds:
         own = {number: placement for number, placement in placements.items() if placement.world is world}
         reports = _agree(world, own, parts)

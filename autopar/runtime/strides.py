@@ -5,6 +5,7 @@ tensor needed it. Real strides can differ: a convolution picks its own format, a
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -41,7 +42,7 @@ def aligned_rows(bias: torch.Tensor | None) -> torch.Tensor | None:
 
 
 _ATTENTION = ("flash_attention_for_cpu", "flash_attention", "cudnn_attention")
-DEMANDS: dict[str, dict[int, Callable[..., torch.Tensor | None]]] = {
+DEMANDS: dict[str, dict[int, Callable[[Any], torch.Tensor | None]]] = {
     "native_group_norm": {0: dense_image},
     "native_group_norm_backward": {0: dense, 1: dense},
     "_pdist_forward": {0: dense},

@@ -1,7 +1,7 @@
 """The model's parameters on this rank, in flat segments."""
 
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -30,9 +30,9 @@ class Weights:
         program: Program,
         world: World,
         stores: Mapping[str, Store],
-        whole: Callable[[torch.Tensor], torch.Tensor],
+        parts: Callable[[Sequence[tuple[torch.Tensor, Placement]]], Iterator[torch.Tensor]],
     ) -> None:
-        """Take over the model's parameters one at a time, with `whole`'s values, and put them where `program` says."""
+        """Take over the model's parameters one at a time, with `parts`' values, and put them where `program` says."""
         assert program.partition
         partition, self.stores = program.partition, stores
         self.partition, self.world, self.described, self.splits = partition, world, described, program.splits
@@ -50,6 +50,8 @@ class Weights:
         for module in model.modules():
             for name, parameter in module._parameters.items():
                 homes.setdefault(id(parameter), []).append((module, name))
+        order = [index for segment in partition.segments for index in segment.bucket.parameters]
+        values = parts([(self.parameters[index], self._stored_part(index)) for index in order])
         for segment in partition.segments:
             if segment.stage or segment.offload:
                 self._flats[id(segment)] = self._zeros(segment, len(self._span(segment)), segment.bucket.dtype)
@@ -59,7 +61,7 @@ class Weights:
                 self._working[id(segment)] = self._zeros(segment, numel, segment.working_dtype)
             for slot in segment.bucket.slots:
                 original = self.parameters[slot.parameter]
-                self.parameters[slot.parameter] = placed = self._place(original, whole(original), segment, slot)
+                self.parameters[slot.parameter] = placed = self._place(original, next(values), segment, slot)
                 for module, name in homes[id(original)]:
                     module._parameters[name] = placed
             self.release(segment)
@@ -125,10 +127,12 @@ class Weights:
         span = self._span(segment)
         return self._flats[id(segment)][max(slot.start - span.start, 0) : max(slot.stop - span.start, 0)]
 
-    def _place(self, original: nn.Parameter, whole: torch.Tensor, segment: Segment, slot: Slot) -> nn.Parameter:
-        placement = self.ownership[slot.parameter] if segment.shards_masters else self._slice(slot.parameter)
+    def _stored_part(self, index: int) -> Placement:
+        return self.ownership[index] if self.partition.places[index][0].shards_masters else self._slice(index)
+
+    def _place(self, original: nn.Parameter, local: torch.Tensor, segment: Segment, slot: Slot) -> nn.Parameter:
+        placement = self._stored_part(slot.parameter)
         original.grad = None
-        local = placement.take(whole) if placement.axes else whole
         if segment.stage or segment.offload:
             local = self._home(slot.parameter).view(local.shape).copy_(local)
         if not placement.axes and not original.is_meta:

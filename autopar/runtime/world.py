@@ -20,6 +20,8 @@ class World(Hosts):
     def __init__(self, device: torch.device, timeout_seconds: float, members: Sequence[int] | None = None) -> None:
         super().__init__(device, timeout_seconds, members, ("host", timeout_seconds))
         self.backend = "nccl" if device.type == "cuda" else "gloo"
+        self.local_ranks = 1
+        """The ranks on this node, once `compile` has counted them."""
         self._groups: dict[Axis | None, Any] = {}
         self._downward: dict[Axis, Any] = {}
         if self.size > 1:
@@ -67,15 +69,15 @@ class World(Hosts):
             with self.guard("in an all-reduce"):
                 dist.all_reduce(tensor, op, self.group(axis))
 
-    def broadcast(self, tensor: torch.Tensor, axis: Axis | None = None) -> None:
-        """Overwrite `tensor`, of any dtype and strides, with that of the first rank along `axis`."""
+    def broadcast(self, tensor: torch.Tensor, axis: Axis | None = None, sender: int = 0) -> None:
+        """Overwrite `tensor`, of any dtype and strides, with that of the rank at place `sender` along `axis`."""
         if len(self.peers(axis)) > 1 and tensor.numel():
             dense = tensor.to(self.device).contiguous()
             # A tensor of one element counts as contiguous with any stride, which a view as bytes refuses.
             as_bytes = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
             self._hear_of_failures(axis)
             with self.guard("in a broadcast"):
-                dist.broadcast(as_bytes, self.members[self.peers(axis)[0]], self.group(axis))
+                dist.broadcast(as_bytes, self.members[self.peers(axis)[sender]], self.group(axis))
             if dense is not tensor:
                 tensor.copy_(dense)
 

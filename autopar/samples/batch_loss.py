@@ -70,5 +70,6 @@ def _common_weight(weights: dict[fx.Node, Weight], share: float, has_addend: boo
     """One weight that is right for all of the loss, so that the piece's own graph can run."""
     if any(counts_labels(term) and ops.argument(term, "weight") is not None for term in weights):
         return None  # Labels that all weigh nothing would put NaN into the gradients.
-    first, *others = [*weights.values(), *([share] if has_addend or not weights else [])]
+    needed: list[Weight] = [*weights.values(), *([share] if has_addend or not weights else [])]
+    first, *others = needed
     return first if all(_equals(each, first) for each in others) else None

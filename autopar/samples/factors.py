@@ -95,7 +95,7 @@ def _reordering(node: fx.Node) -> Rule:
 def _joining(node: fx.Node) -> Rule:
     """`cat`, `split` and `repeat` may handle whole runs of the samples, as for two views of each."""
     factors = _result_dims(node)
-    inputs = [(each, factors[len(factors) - len(shape(each)) :]) for each in node.all_input_nodes]
+    inputs: list[Any] = [(each, factors[len(factors) - len(shape(each)) :]) for each in node.all_input_nodes]
     if ops.name_of(node) == "repeat":
         inputs = [_broadcast(node.args[0], factors)]
     return Rule(inputs, [factors] * _result_count(node))

@@ -76,7 +76,7 @@ class Forward:
     ) -> None:
         """`stored` are the results that the model keeps in its attributes."""
         self._definitions = {symbol: node for symbol, (node, _) in size_definitions(program).items()}
-        sinks = {ops.literal(each): each.args[0] for each in program.calls(ops.result)}
+        sinks: dict[int, Any] = {ops.literal(each): each.args[0] for each in program.calls(ops.result)}
         self.results = [node for index in results if isinstance(node := sinks[index], fx.Node)]
         writes = [each for each in program.calls(ops.write_back) if facts(each).phase == "forward"]
         kept = (sinks[index] for index in stored)

@@ -92,7 +92,7 @@ class Match:
 
 
 def _by_place(program: Program) -> dict[Hashable, list[fx.Node]]:
-    places = defaultdict(list)
+    places: dict[Hashable, list[fx.Node]] = defaultdict(list)
     for node in program.phase("forward"):
         if node.op != "placeholder":
             places[facts(node).module, facts(node).source, node.target].append(node)

@@ -5,7 +5,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 from torch import nn
 
 import autopar
@@ -19,7 +18,7 @@ def peak_bytes():
 
 
 def added_bytes(action, partition, path):
-    with torch.device("meta"):
+    with autopar.deferred():
         layers = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(LAYERS)))
     model = autopar.compile(layers, {"zero": 3, "partition": partition})
     Path("/proc/self/clear_refs").write_text("5")

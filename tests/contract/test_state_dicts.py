@@ -55,7 +55,7 @@ def save_alone(folder):
         for state_dict in calls:
             with (
                 mock.patch.object(meeting, "_PATIENCE_SECONDS", 0.05),
-                pytest.raises(autopar.AutoparError, match="only 1 of 2 ranks.*on every rank"),
+                pytest.raises(autopar.AutoparError, match=r"only 1 of 2 ranks.*on every rank"),
             ):
                 torch.save({"step": 1, "state": state_dict()}, path)
             assert torch.load(path) == "earlier"

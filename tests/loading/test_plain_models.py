@@ -12,6 +12,7 @@ from torch import nn
 import autopar
 from autopar import AutoparError
 from autopar.loading.files import Writer
+from autopar.loading.recipe import Recipe
 from tests.support.marks import sweep
 
 TOKENS = torch.arange(8).view(2, 4)
@@ -51,7 +52,7 @@ class Net(nn.Module):
 
 
 def empty(construct=Net):
-    with torch.device("meta"):
+    with autopar.deferred():
         return construct()
 
 
@@ -63,9 +64,9 @@ def initialise_and_export(strategy, folder):
 
 
 @pytest.mark.parametrize("strategy", sweep(STRATEGIES, ["even"]))
-def test_one_seed_gives_the_same_weights_under_every_strategy(ranks, tmp_path, strategy):
+def test_rank_0s_seed_gives_the_weights_of_a_cpu_build_under_every_strategy(ranks, tmp_path, strategy):
     torch.manual_seed(5)
-    expected = autopar.full_state_dict(autopar.compile(empty()))
+    expected = dict(Net().state_dict())
     for state in ranks.run(2, initialise_and_export, STRATEGIES[strategy], tmp_path):
         assert_same(state, expected)
     for model in (empty(), Net()):
@@ -73,80 +74,63 @@ def test_one_seed_gives_the_same_weights_under_every_strategy(ranks, tmp_path, s
     assert not torch.equal(autopar.compile(empty()).head.weight, expected["head.weight"])
 
 
-def test_the_models_own_initialisers_run_and_it_trains_like_a_real_one():
-    model, real = autopar.compile(empty(), example_inputs=TOKENS), Net()
+def test_a_deferred_model_trains_like_a_real_one():
+    torch.manual_seed(5)
+    real = Net()
+    torch.manual_seed(5)
+    model = autopar.compile(empty(), example_inputs=TOKENS)
     assert model.head.weight is model.embedding.weight
-    assert_same((model.waves, model.scale), (real.waves, real.scale))
-    assert 0.09 < model.blocks[0][0].weight.abs().max() <= 0.1
-    torch.testing.assert_close(model.blocks[0][2].weight @ model.blocks[0][2].weight.T, torch.eye(8))
-    assert 0.008 < model.blocks[1][0].weight.std() < 0.012
-    assert 0 < model.blocks[1][2].weight.abs().max() <= 0.01 / 8
-    assert not torch.equal(model.blocks[0][0].bias, model.blocks[1][0].bias)
-    real.load_state_dict(autopar.full_state_dict(model))
     for each in (model, real):
         each(TOKENS).square().mean().backward()
         torch.optim.SGD(each.parameters(), lr=0.1).step()
     torch.testing.assert_close(model(TOKENS), real(TOKENS))
 
 
-class Applied(nn.Module):
-    def __init__(self, scaled=False):
-        super().__init__()
-        self.first, self.last = nn.Linear(32, 32), nn.Linear(32, 32)
-        self.apply(self._init_weights)
-        if scaled:
-            nn.init.normal_(self.last.weight, std=0.001)
-
-    def _init_weights(self, module):
-        if isinstance(module, nn.Linear):
-            nn.init.normal_(module.weight, std=3)
-
-
-class Direct(nn.Module):
-    def __init__(self, device=None):
-        super().__init__()
-        self.gain, self.linear = nn.Parameter(torch.full((4,), 7.0, device=device)), nn.Linear(4, 4)
+def initialise_in_turns():
+    torch.manual_seed(5 + torch.distributed.get_rank())
+    table = torch.randn(300, 64)
+    with autopar.deferred():
+        model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(4)), nn.Embedding(300, 64))
+        model[4].weight.data.copy_(table)
+    computed, value = [], Recipe.value
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Recipe, "value", lambda recipe: computed.append(recipe) or value(recipe))
+        model = autopar.compile(model, {"zero": 3, "partition": "even"})
+    return len(computed), autopar.full_state_dict(model)["4.weight"]
 
 
-class Partial(Direct):
-    def reset_parameters(self):
-        self.gain[1:].zero_()
+def test_the_ranks_share_the_computing_and_large_constants_stay_with_rank_0(ranks):
+    counts, tables = zip(*ranks.run(3, initialise_in_turns), strict=True)
+    assert counts == (3 + 1, 3, 2)
+    assert_same(tables, [torch.randn(300, 64, generator=torch.Generator().manual_seed(5))] * 3)
 
 
-def test_an_applied_initialiser_runs_and_real_tensors_keep_their_values():
-    assert 2.7 < autopar.compile(empty(Applied)).last.weight.std() < 3.3
-    assert autopar.compile(empty(partial(Direct, "cpu"))).gain.tolist() == [7] * 4
+def convolution():
+    return nn.Conv2d(4, 4, 3).to(memory_format=torch.channels_last)
 
 
-def test_torchs_own_layers_are_initialised():
-    def layers():
-        return nn.ModuleList([nn.Transformer(8, 2, 1, 1, 8, batch_first=True), nn.LSTM(4, 4), nn.BatchNorm1d(4)])
-
-    model = autopar.compile(empty(layers))
-    assert all(each.abs().max() <= 1 for each in model.state_dict().values())
-    assert_same(model[2].state_dict(), nn.BatchNorm1d(4).state_dict())
-    assert model[1](torch.ones(3, 4))[0].isfinite().all()
+def strides_and_values(strategy, folder):
+    with torch.device("meta"):
+        shell = convolution()
+    torch.manual_seed(5)
+    models = autopar.compile(empty(convolution), strategy), autopar.compile(shell, strategy, weights=folder)
+    return [(model.weight.stride(), autopar.full_state_dict(model)) for model in models]
 
 
-@pytest.mark.parametrize(
-    ("construct", "message"),
-    [
-        (Direct, "sets all of gain,"),
-        (Partial, "sets all of gain,"),
-        (partial(Applied, True), r"^last\.weight had edits"),
-    ],
-)
-def test_what_no_initialiser_reproduces_is_refused_by_name(construct, message):
-    with pytest.raises(AutoparError, match=message):
-        autopar.compile(empty(construct))
+@pytest.mark.parametrize("strategy", ["zero0"])
+def test_channels_last_weights_keep_their_strides(ranks, tmp_path, strategy):
+    torch.manual_seed(5)
+    real = convolution()
+    save_file({name: each.contiguous() for name, each in real.state_dict().items()}, tmp_path / "model.safetensors")
+    for stride, state in ranks.run(2, strides_and_values, STRATEGIES[strategy], tmp_path)[1]:
+        assert stride == real.weight.stride()
+        assert_same(state, dict(real.state_dict()))
 
 
-def test_a_refusal_leaves_the_model_on_the_meta_device():
-    model = empty()
-    before = [*model.parameters(), model.waves, model.scale]
-    with pytest.raises(AutoparError):
-        autopar.compile(model, {"memory_budget": 10})
-    assert list(map(id, before)) == list(map(id, [*model.parameters(), model.waves, model.scale]))
+def test_a_checkpoint_must_have_the_buffers_of_a_deferred_model(tmp_path):
+    save_file({"weight": torch.ones(3), "bias": torch.ones(3)}, tmp_path / "model.safetensors")
+    with pytest.raises(AutoparError, match="lacks running_mean"):
+        autopar.compile(empty(partial(nn.BatchNorm1d, 3)), weights=tmp_path)
 
 
 def test_damaged_checkpoints_are_refused_by_name(tmp_path):
@@ -180,7 +164,7 @@ def export_with_faults(folder):
         raise OSError("No space left on device")
 
     def failing_to_arrive(source, target, replace=Path.replace):
-        return full_disk() if source.parent.name == "new" else replace(source, target)
+        return full_disk() if target.name == "model.safetensors" else replace(source, target)
 
     model = autopar.compile(Net(), {"zero": 3})
     model.save_pretrained(folder, max_shard_size=3000)

@@ -134,8 +134,8 @@ def test_what_does_not_fit_the_checkpoint_is_refused(tmp_path, options, message)
         autopar.from_pretrained(tmp_path, **options)
 
 
-def train_lora(source, target):
-    with torch.device("meta"):
+def train_lora(source, target, is_deferred):
+    with autopar.deferred() if is_deferred else torch.device("meta"):
         base = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(source))
     config = peft.LoraConfig(r=2, target_modules=["q_proj"], modules_to_save=["norm"], task_type="CAUSAL_LM")
     with warnings.catch_warnings():
@@ -149,50 +149,77 @@ def train_lora(source, target):
     return before.logits.detach(), model(**BATCH).logits.detach()
 
 
-def test_lora_on_a_meta_base_starts_as_the_base_and_exports_adapters(ranks, tmp_path):
+@pytest.mark.parametrize("is_deferred", [False, True])
+def test_lora_on_an_empty_base_starts_as_the_base_and_exports_adapters(ranks, tmp_path, is_deferred):
     original = saved("llama", tmp_path / "in")
-    before, after = ranks.run(2, train_lora, tmp_path / "in", tmp_path / "out")[1]
+    before, after = ranks.run(2, train_lora, tmp_path / "in", tmp_path / "out", is_deferred)[1]
     torch.testing.assert_close(before, original(**BATCH).logits)
     assert not torch.allclose(before, after, atol=1e-3)
     assert all(each.any() for each in load_file(tmp_path / "out" / "adapter_model.safetensors").values())
     torch.testing.assert_close(peft.PeftModel.from_pretrained(original, tmp_path / "out")(**BATCH).logits, after)
 
 
-@pytest.mark.parametrize("kind", sweep(MODELS, ["gpt2"]))
-def test_initialisers_give_the_distributions_of_transformers(tmp_path, kind):
-    original = saved(kind, tmp_path)
-    with torch.device("meta"):
-        empty = type(original)(original.config)
-    model = autopar.compile(empty)
-    assert_same(model.named_buffers(), original.named_buffers())
-    for (name, ours), theirs in zip(model.named_parameters(), original.parameters(), strict=True):
-        if theirs.std() == 0:
-            assert torch.equal(ours, theirs), name
-        else:
-            assert abs((ours.std() / theirs.std()).log()) < 4 / ours.numel() ** 0.5, name
+@pytest.mark.parametrize("options", [{"use_dora": True}, {"init_lora_weights": "pissa"}])
+def test_adapters_made_from_weights_that_are_yet_to_be_loaded_are_refused(tmp_path, options):
+    original = saved("llama", tmp_path)
+    with autopar.deferred():
+        model = peft.get_peft_model(type(original)(original.config), peft.LoraConfig(r=2, **options))
+    with pytest.raises(AutoparError, match=r"lora_.* from the random values"):
+        autopar.compile(model, weights=tmp_path)
 
 
-def subclass_with_a_gate(is_zeroed):
-    from transformers import LlamaConfig, LlamaForCausalLM
-
-    class Gated(LlamaForCausalLM):
-        def __init__(self, config):
-            super().__init__(config)
-            self.gate = torch.nn.Linear(8, 8)
-            if is_zeroed:
-                torch.nn.init.zeros_(self.gate.weight)
-
-    with torch.device("meta"):
-        model = Gated(
-            LlamaConfig(hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2, vocab_size=9)
-        )
-    if is_zeroed:
-        with pytest.raises(autopar.AutoparError, match=r"gate\.weight had edits"):
-            autopar.compile(model)
-    else:
-        assert autopar.compile(model).gate.weight.std() > 0
+class Gated(transformers.LlamaForCausalLM):
+    def __init__(self, config):
+        super().__init__(config)
+        self.gate = torch.nn.Linear(8, 8)
+        self.gate.bias.data.fill_(-4)
+        self.register_buffer("ramp", torch.arange(3.0), persistent=False)
 
 
-@pytest.mark.parametrize("is_zeroed", [False, True])
-def test_what_a_subclass_initialises_itself_is_not_lost_silently(ranks, is_zeroed):
-    ranks.run(1, subclass_with_a_gate, is_zeroed)
+def test_a_model_class_of_the_users_gets_what_its_constructor_gives(tmp_path):
+    original = saved("llama", tmp_path)
+    with pytest.warns(UserWarning, match=r"lacks gate\.weight"):
+        model = autopar.from_pretrained(tmp_path, model_class=Gated)
+    assert model.gate.bias.tolist() == [-4] * 8 and model.ramp.tolist() == [0, 1, 2]
+    assert_same(model.model.state_dict(), original.model.state_dict())
+
+
+def merge_and_export(source, target, strategy, whole):
+    torch.manual_seed(2)
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"], modules_to_save=["norm"], init_lora_weights=False)
+    tuned = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(source), config)
+    model = autopar.compile(tuned, strategy, example_inputs=BATCH)
+    model.train_step(BATCH)
+    torch.optim.SGD(model.parameters(), lr=1).step()
+    with torch.no_grad():
+        logits = model(**BATCH).logits.clone()
+    model.merge_and_unload()
+    model.save_pretrained(target, **({"state_dict": autopar.full_state_dict(model)} if whole else {}))
+    return logits
+
+
+@pytest.mark.parametrize(
+    ("strategy", "whole"), sweep([*((each, False) for each in STRATEGIES), ("zero3", True)], [("zero3", False)])
+)
+def test_merged_adapters_export_as_a_model_that_transformers_loads(ranks, tmp_path, strategy, whole):
+    original = saved("llama", tmp_path / "in")
+    logits = ranks.run(2, merge_and_export, tmp_path / "in", tmp_path / "out", STRATEGIES[strategy], whole)[0]
+    merged, report = type(original).from_pretrained(tmp_path / "out", output_loading_info=True)
+    assert not any(report.values()) and not list((tmp_path / "out").glob("adapter*"))
+    torch.testing.assert_close(merged(**BATCH).logits, logits)
+    assert not torch.allclose(original(**BATCH).logits, logits, atol=1e-3)
+
+
+def test_an_export_that_would_be_empty_or_get_adapters_added_is_refused(tmp_path):
+    model = autopar.compile(peft.get_peft_model(saved("llama", tmp_path / "in"), peft.LoraConfig(r=2)))
+    model.save_pretrained(tmp_path / "out")
+    model.merge_and_unload()
+    with pytest.raises(AutoparError, match="holds adapters"):
+        model.save_pretrained(tmp_path / "out")
+    model = autopar.compile(peft.get_peft_model(saved("llama", tmp_path / "in"), peft.LoraConfig(r=2)))
+    model.delete_adapter("default")
+    with pytest.raises(AutoparError, match="no tensor to export"):
+        model.save_pretrained(tmp_path / "out")
+    with pytest.raises(AutoparError, match="no tensor to export"):
+        model.save_pretrained(tmp_path / "out", state_dict={})
+    assert load_file(tmp_path / "out" / "adapter_model.safetensors")
