@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from autopar.batch_pieces import Piece
-from autopar.capture.trace import Trace
+from autopar.capture.trace import Trace, autograd_nodes
 from autopar.engine import Engine
 from autopar.errors import AutoparError, CaptureError, OutOfStepError
 from autopar.runtime.batch_check import require_same_batch
@@ -70,6 +70,7 @@ class Pipeline:
                     anchor = torch.empty(0, requires_grad=True)
                     output = trace.output(_Results.apply(results, differentiable, tangents, anchor))
                     loss = loss_of(pieces[number], output)
+                    _refuse_own_weights(loss, anchor)
                     (loss if scaler is None else scaler.scale(loss)).backward()
                 losses.append(loss.detach())
             except Exception as error:
@@ -122,6 +123,16 @@ class Pipeline:
 
         if self._world.roll_call(activity, axis, numbers=(len(failures), 0, 0))[0]:
             self._world.checked(activity, repeat, axis=axis)
+
+
+def _refuse_own_weights(loss: torch.Tensor, anchor: torch.Tensor) -> None:
+    """The other stages never run `loss_fn`, so their copies, rank 0's among them, would stay untrained."""
+    for node in autograd_nodes([loss]):
+        if (leaf := getattr(node, "variable", anchor)) is not anchor:
+            raise AutoparError(
+                f"loss_fn trains a tensor of shape {list(leaf.shape)} that is not the model's, but it runs on the last "
+                "pipeline stage alone. Make that tensor a parameter of the model, or freeze it."
+            )
 
 
 class _Results(torch.autograd.Function):

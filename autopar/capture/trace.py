@@ -402,7 +402,7 @@ class _Attempt:
             )
         custom = [
             node
-            for node in _autograd_nodes(roots.values())
+            for node in autograd_nodes(roots.values())
             if isinstance(node, torch.autograd.function.BackwardCFunction)
         ]
         for node in custom:
@@ -444,7 +444,7 @@ def _name(changes: dict[int, dict[Any, Any]]) -> str:
     return f"near {', '.join(keys[-3:])}" if keys else "in a list"
 
 
-def _autograd_nodes(roots: Collection[torch.Tensor]) -> set[Any]:
+def autograd_nodes(roots: Collection[torch.Tensor]) -> set[Any]:
     seen: set[Any] = set()
     pending: list[Any] = [root.grad_fn for root in roots]
     while pending:

@@ -329,7 +329,8 @@ def _row_numbers(index: fx.Node) -> tuple[fx.Node, int] | None:
 
 def _indexing(source: fx.Node, indices: Sequence[Any], picked: Any) -> tuple[list[Any], Rule]:
     """For `source[indices]`: the factors of `source`, and a rule over the indices whose output is what they pick."""
-    factors, inputs, selected = _dims(source), [], []
+    factors, selected = _dims(source), []
+    inputs: list[Any] = []
     widths = [len(shape(each)) if each and facts(each).value.dtype is torch.bool else 1 for each in indices]
     starts = [sum(widths[:position]) for position in range(len(indices))]
     given = [(each, start, width) for each, start, width in zip(indices, starts, widths, strict=True) if each]

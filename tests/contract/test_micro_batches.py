@@ -59,6 +59,7 @@ def check_loss(name, strategy):
 
 
 QUICK = [("class weights", 5), ("label smoothing", 4), ("sum over len", 2), ("sum and mean", 2), ("stacked", 5)]
+QUICK += [("if any is unlabelled", 2), ("if any is labelled", 5), ("up to the longest", 5)]
 
 
 @pytest.mark.parametrize(("name", "count"), sweep([*product(EXACT, (2, 5)), ("label smoothing", 4)], QUICK))

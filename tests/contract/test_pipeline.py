@@ -211,6 +211,9 @@ def refusals():
         model.train_step(batch, loss_fn=lambda output, piece: output[0])
     with pytest.raises(autopar.AutoparError, match="last pipeline stage alone"):
         model.train_step(batch, loss_fn=lambda output, piece: output[1] + model.last.bias.square().sum())
+    temperature = nn.Parameter(torch.ones(()))
+    with pytest.raises(autopar.AutoparError, match="not the model's"):
+        model.train_step(batch, loss_fn=lambda output, piece: output[1] / temperature)
     with pytest.raises(autopar.AutoparError, match="requires grad"):
         model.train_step(batch["x"].clone().requires_grad_())
     with pytest.raises(autopar.AutoparError, match="dp_rank"):

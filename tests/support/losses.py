@@ -102,6 +102,9 @@ EXACT: dict[str, Callable[[Any], Tensor]] = {
     "given count and mean": lambda t: tokens(t, reduction="sum") / t.count + t.errors.mean(),
     "summed mse and tokens": lambda t: F.mse_loss(t.errors, t.mask.double(), reduction="sum") / 100 + tokens(t),
     "bce and tokens": lambda t: F.binary_cross_entropy_with_logits(t.errors, t.mask.double()) + tokens(t),
+    "if any is unlabelled": lambda t: t.errors.mean() * (2 if (t.tags < 0).any() else 1),
+    "if any is labelled": lambda t: t.errors.mean() + (t.errors[t.mask].mean() if t.mask.any() else 0),
+    "up to the longest": lambda t: t.errors[:, : int(t.mask.sum(1).max())].amax(1).mean(),
     "learned scale": lambda t: (tokens(t) * t.model.log_scale.neg().exp() + t.model.log_scale).sum(),
     "two views": lambda t: (lambda a, b: (a * b).mean())(*torch.cat([t.scores, t.scores.sin()]).tanh().chunk(2)),
 }
