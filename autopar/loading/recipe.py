@@ -135,5 +135,6 @@ def _run(step: Step, memory: _Memory) -> None:
     args, kwargs = pytree.tree_map_only(View, memory.tensor, step.arguments)
     results = pytree.tree_leaves(attrgetter(step.op)(torch.ops)(*args, **kwargs))
     for view, result in zip(step.results, results, strict=True):
-        if view and result is not None:  # Without autograd, a kernel may leave out its workspace.
+        # A kernel's workspace is empty on the meta device, and may be left out without autograd.
+        if view and view.storage_bytes and result is not None:
             memory.keep(view, result)

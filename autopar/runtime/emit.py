@@ -153,6 +153,9 @@ class _Emitter:
         for node in (each for each in members if each in leaving and ops.is_alias(each)):
             self.lower(node)
 
+    def _demands(self, node: fx.Node) -> dict[int, Any]:
+        return DEMANDS.get(ops.name_of(node), {})
+
     def lower(self, node: fx.Node) -> None:
         self._phase = facts(node).phase
         args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), self.value)  # type: ignore[misc]
@@ -172,7 +175,7 @@ class _Emitter:
         elif target in ops.STARTS:
             call = collective(self.program, node, self.program.rank)
             kwargs = {"pairwise": pairs_up(call, self.program.mesh, self.backend)}
-        elif demands := DEMANDS.get(ops.name_of(node), {}):
+        elif demands := self._demands(node):
             args = tuple(
                 self._call(demands[i], (each,), "dense") if i in demands else each for i, each in enumerate(args)
             )

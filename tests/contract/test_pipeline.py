@@ -159,7 +159,7 @@ class Selecting(Skipping):
         hidden = self.first(x)[x[..., 0] > 0]
         for block in self.blocks:
             hidden = hidden + block(hidden)
-        return hidden.flatten().square().sum() / 1000
+        return (hidden.flatten().square().sum() / 1000,)
 
 
 def test_a_size_that_depends_on_the_data_crosses_stages(ranks):

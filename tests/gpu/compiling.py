@@ -21,8 +21,8 @@ from autopar.runtime.batch_check import require_same_batch
 from autopar.runtime.emit import emit
 from autopar.runtime.step import Step
 from autopar.runtime.world import World
-from autopar.strategy import compute_dtype
 from autopar.torch_private import FakeTensorMode, TorchDispatchMode
+from autopar.traces import Traces
 from tests.gpu.fake_cuda import own_device
 
 
@@ -37,14 +37,15 @@ def compiled(model: nn.Module, batch: dict[str, Any], **fields: Any) -> list[Fit
     world = World(own_device(), 60)
     fields = {"zero": 0, "precision": "bf16", "sequence_parallel": False, "recompute": "none"} | fields
     strategy = with_degrees(Strategy(**fields), world.size)
-    program = captured(model, batch, compute_dtype(strategy))
+    call = describe_call(PythonState(model), list(model.parameters()), (), batch)
+    program = Traces(model, strategy, world).make(call).program
     cluster = Cluster.load(f"{world.size}xa100")
     resolution = resolve(strategy, program, cluster)
     world.arrange(resolution.mesh)
     trainable = tuple(each.requires_grad for each in model.parameters())
     stages = Agreement(resolution, world, ()).fit(lambda: program, True, trainable, False)
     for axis in ("tp", "pp"):
-        require_same_batch(world, axis, [], stages[0].fingerprint)
+        require_same_batch(world, axis, [], stages[0].program.fingerprint)
     return stages
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from autopar.agreement import Agreement
+from autopar import common_graph
 from autopar.runtime import transport
 from autopar.runtime.strides import DEMANDS, dense
 from tests.contract.test_pipeline import pipelined
@@ -91,12 +91,12 @@ def test_what_nccl_lacks_is_refused(ranks):
 
 
 def compile_with_the_device_in_the_checksum():
-    fit = Agreement.fit
+    digests = common_graph.digests
 
-    def fit_by_device(*args):
-        return [replace(each, fingerprint=each.fingerprint + own_device().index) for each in fit(*args)]
+    def by_device(graph):
+        return tuple(f"{each} {own_device()}" for each in digests(graph))
 
-    with mock.patch.object(Agreement, "fit", fit_by_device):
+    with mock.patch.object(common_graph, "digests", by_device):
         compiled(ZOO["mlp"].model().float(), {"x": ZOO["mlp"].batch()["x"].float()}, tp=2)
 
 

@@ -215,4 +215,4 @@ def test_verify_names_the_pass_after_which_the_ranks_do_not_fit(ranks):
     for report in ranks.run(2, verify_with_a_fault):
         assert not report.ok
         assert "after the pass hasty, in forward" in str(report)
-        assert "rank 1 is in broadcast(torch.float64 weights" in str(report)
+        assert "rank 1 is in all_gather(torch.float64 weights" in str(report)
