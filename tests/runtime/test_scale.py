@@ -120,8 +120,8 @@ def measure_both(folder, strategy, background):
 def test_real_rank_touches_few_files_and_replicas_share_the_checking(ranks, tmp_path, background):
     results = ranks.run(4, measure_both, tmp_path, {"zero": 1, "shard_size": 2}, background)
     opened = [Counter(name for name in many["load"]["files"] if name.endswith(".bin")) for _, many, _ in results]
-    with_few = [Counter(name for name in few["load"]["files"] if name.endswith(".bin")) for few, _, _ in results]
-    assert all(max(many.values()) <= max(few.values()) for many, few in zip(opened, with_few, strict=True))
+    # Once each for its size, its index, the rehearsal, the checking and the reading.
+    assert MANY > 5 >= max(times for each in opened for times in each.values())
     assert [set(each) - {"rank-0.bin", "rank-1.bin"} for each in opened[:2]] == [set(), set()]
     for rank, (_, many, _) in enumerate(results):
         if rank:

@@ -66,7 +66,7 @@ def test_tensor_data_and_pipeline_parallel_ranks_fit_each_other():
     ("name", "world_size", "fields"),
     [
         ("t5", 8, {"zero": 2, "partition": "even", "recompute": "full"}),
-        ("llama", 12, {"tp": 3, "zero": 1, "schedule": "gpipe"}),
+        ("llama", 16, {"tp": 4, "zero": 1, "schedule": "gpipe"}),
         ("gpt2", 16, {"shard_size": 2, "schedule": "interleaved", "micro_batches": 4}),
     ],
 )
