@@ -2,16 +2,16 @@
 
 from autopar import integrations
 from autopar.checkpoint import full_optimizer_state_dict, load, save
-from autopar.compiler import compile
 from autopar.cost_models.hardware import Cluster
 from autopar.errors import AutoparError
 from autopar.loading.deferred import deferred
-from autopar.loading.pretrained import from_pretrained
-from autopar.parallel_module import ParallelModule, full_state_dict
+from autopar.module.entry import compile
+from autopar.module.parallel_module import ParallelModule, full_state_dict
+from autopar.module.pretrained import from_pretrained
+from autopar.module.statistics import parameter_statistics
 from autopar.passes.user_pass.definition import Pass
 from autopar.planner.api import Plan, estimate, plan
 from autopar.strategy import Strategy
-from autopar.tensor_statistics import parameter_statistics
 from autopar.verification import verify
 
 __all__ = [

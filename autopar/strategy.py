@@ -13,11 +13,11 @@ from typing import Any, Literal, Protocol, Self
 import torch
 
 from autopar.cost_models.optimizers import OPTIMIZERS
-from autopar.deepspeed_config import read_deepspeed
-from autopar.documents import looks_like_path
 from autopar.errors import StrategyError
+from autopar.formats.deepspeed import read_deepspeed
+from autopar.formats.documents import looks_like_path
+from autopar.formats.plan import read_fields
 from autopar.ir.pipeline import Timetable
-from autopar.plan_format import read_fields
 from autopar.units import parse_bytes
 
 PARTITIONS = ("auto", "construction", "use", "greedy", "even")
@@ -128,7 +128,7 @@ class Strategy:
     @classmethod
     def from_deepspeed(cls, path: str | os.PathLike[str] | Mapping[str, Any]) -> Self:
         """The strategy in a DeepSpeed JSON config, or in its dict. One warning names every key that is not applied."""
-        given, report = read_deepspeed(path)
+        given, report = read_deepspeed(path, OPTIMIZERS)
         strategy = cls(**given)
         if report:
             warnings.warn(report, stacklevel=2)

@@ -4,6 +4,7 @@ import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import sympy
@@ -224,15 +225,51 @@ def step_without_hooks(optimizer: torch.optim.Optimizer, frame: Any, args: Any, 
         optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks = hooks
 
 
+def append_call(graph: torch.fx.Graph, name: str, target: Any, args: Any, kwargs: Any) -> torch.fx.Node:
+    """`graph.create_node` without its search of the arguments for torch's symbolic sizes, which is most of its time."""
+    name = graph._graph_namespace.create_name(name, None)
+    node = torch.fx.Node(graph, name, "call_function", target, args, kwargs)
+    graph._graph_namespace.associate_name_with_obj(name, node)
+    graph._insert(node)
+    graph._find_nodes_lookup_table.insert(node)
+    graph._len += 1
+    return node
+
+
+@cache
+def declared_arguments(op: Any) -> dict[str, tuple[int, Any]]:
+    """By name, the position and the default of each argument in an op's schema."""
+    return {each.name: (position, each.default_value) for position, each in enumerate(op._schema.arguments)}
+
+
+def returns_something(op: Any) -> bool:
+    return bool(op._schema.returns)
+
+
+def base_of(view: torch.Tensor) -> torch.Tensor | None:
+    return view._base
+
+
+def own_modules(module: torch.nn.Module) -> dict[str, Any]:
+    """The module's children, in the dict that it reads them from."""
+    return module._modules
+
+
+def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
 def is_mutating(target: Any) -> bool:
     return isinstance(target, OpOverload) and target._schema.is_mutable
 
 
 def argument_names(func: Any) -> list[str]:
-    return [each.name for each in func._schema.arguments]
+    return list(declared_arguments(func))
 
 
 def written_arguments(func: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
+    if not is_mutating(func):
+        return []
     given = dict(zip(argument_names(func), args, strict=False)) | kwargs
     names = (each.name for each in func._schema.arguments if each.alias_info and each.alias_info.is_write)
     return [each for each in pytree.tree_leaves([given.get(name) for name in names]) if each is not None]

@@ -27,7 +27,7 @@ STAGES = (2, 3)
 
 @contextmanager
 def without_overlap(waits: list[float]) -> Iterator[None]:
-    from autopar.runtime import transport
+    from autopar.runtime.comm import transport
 
     def blocking(start: Callable[..., Any]) -> Callable[..., Any]:
         def run(*args: Any) -> Any:

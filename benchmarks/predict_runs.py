@@ -19,7 +19,6 @@ from published_model import Shape, attention_cores, equal_layers, estimator_of, 
 from autopar.cost_models.hardware import FITTED, GIB, Cluster
 from autopar.errors import AutoparError, StrategyError
 from autopar.planner.estimator import Estimate
-from autopar.planner.execution_profile import ExecutionProfile
 from autopar.strategy import Strategy
 
 PREDICTED = ("predicted_step_seconds", "predicted_memory_gib", "predicted_outcome")

@@ -10,14 +10,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
-from autopar.cost_models.compute import is_attention, work
+from autopar.cost_models.compute import work
 from autopar.cost_models.hardware import Cluster
 from autopar.ir import ops
 from autopar.ir.facts import facts
+from autopar.ir.op_table import is_attention
 from autopar.ir.program import Program
 from autopar.planner.estimator import Estimator
-from autopar.planner.execution_profile import EMITTED, ExecutionProfile
-from autopar.planner.shallow import KEPT, Stack
+from autopar.planner.stacks import KEPT, Stack
 from autopar.planner.workload import Traced, Workload
 
 

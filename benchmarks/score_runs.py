@@ -19,7 +19,6 @@ from autopar.ir import ops
 from autopar.ir.collectives import Collective, collective, gather_of, reduction_of, replica_sum_of
 from autopar.ir.mesh import Mesh
 from autopar.planner.estimator import Estimate
-from autopar.planner.execution_profile import beside_host
 from autopar.strategy import timetable
 
 Row = dict[str, str]

@@ -24,8 +24,8 @@ from turns import WARMUP_STEPS, announce
 from workload import Shape, build_batch, build_llama, build_optimizer
 
 import autopar
-from autopar.cost_models.cluster_file import write_cluster
-from autopar.planner.calibration import calibrate_cluster
+from autopar.cli.calibration import calibrate_cluster
+from autopar.formats.cluster import write_cluster
 
 LAYERS = 4
 TOLERANCE = 0.15

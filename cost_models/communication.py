@@ -5,7 +5,7 @@ import sympy
 from autopar.cost_models.hardware import Cluster
 from autopar.ir.collectives import Collective, pairs_up
 from autopar.ir.facts import Size
-from autopar.ir.mesh import Mesh
+from autopar.ir.mesh import SPLITTING_AXES, Mesh
 
 
 def sent_bytes(call: Collective, mesh: Mesh) -> sympy.Expr:
@@ -47,7 +47,7 @@ def scratch_bytes(call: Collective, mesh: Mesh, rank: int, backend: str) -> Size
     """Buffers that live from start to wait: a sum made of paired sends receives each peer's part separately."""
     ranks = mesh.size(call.axis)
     # Activations are split along an inner dimension, so they are packed rank by rank first.
-    packed = call.nbytes if call.axis == "tp" and call.kind != "all_reduce" else 0
+    packed = call.nbytes if call.axis in SPLITTING_AXES and call.kind != "all_reduce" else 0
     if not pairs_up(call, mesh, backend):
         return packed
     if call.root is None:

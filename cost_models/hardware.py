@@ -10,12 +10,12 @@ from typing import Any, Literal
 import psutil
 import torch
 
-from autopar.documents import looks_like_path
 from autopar.errors import StrategyError
+from autopar.formats.cluster import MOST_DEVICES, ClusterFile, read_cluster
+from autopar.formats.documents import looks_like_path
 from autopar.ir.mesh import Axis, Mesh
 
 GIB = 2**30
-MOST_DEVICES = 2**18
 RESERVE = 0.1
 """The share of a device's memory left for its context, NCCL's buffers and the allocator's fragmentation."""
 
@@ -76,18 +76,16 @@ class Cluster:
     @staticmethod
     def load(preset_or_path: "str | os.PathLike[str] | Cluster") -> "Cluster":
         """A preset such as `"64xa100-80gb"`, `"2xcpu"` for ranks on this host, or a TOML or JSON cluster file."""
-        from autopar.cost_models.cluster_file import read_cluster  # It is written in terms of this module.
-
         if isinstance(preset_or_path, Cluster):
             return preset_or_path
         if looks_like_path(preset_or_path):
-            return read_cluster(preset_or_path)
+            return _from_file(read_cluster(preset_or_path))
         try:
             return preset(str(preset_or_path))
         except StrategyError:
             if not os.path.isfile(str(preset_or_path)):
                 raise
-        return read_cluster(str(preset_or_path))
+        return _from_file(read_cluster(str(preset_or_path)))
 
     @property
     def usable_bytes(self) -> int:
@@ -184,6 +182,25 @@ _FLOPS_PER_CLOCK = {
 _SUSTAINED = 0.85
 """The share of the peak rate that the presets' large matrix products reach."""
 _SHORT_NAMES = {name.partition("-")[0]: name for name in _PRESETS}
+
+
+def _from_file(file: ClusterFile) -> Cluster:
+    settings = file.settings
+    if file.base is None:
+        # A bandwidth stays as it is here only if no collective uses that link.
+        flops = file.device["flops_16"]
+        device = Device("custom", 0, 0.0, flops, flops / 16, flops / 32)
+        base = Cluster(device, 1, 1, Link(15e-6, 3e-6, 1e11), Link(30e-6, 5e-6, 1e11))
+    else:
+        try:
+            base = preset(file.base.word)
+            if base.backend == "gloo" and "devices" in settings:
+                # CPU ranks share this host's memory and cores, so what each has depends on their number.
+                base = preset(f"{settings.get('devices_per_node', settings['devices'])}xcpu")
+        except StrategyError as error:
+            file.base.fail(str(error).removeprefix(f"{file.base.source}: "))
+    links = {name: replace(getattr(base, name), **stated) for name, stated in file.links.items()}
+    return replace(base, device=replace(base.device, **file.device), **settings, **links)
 
 
 def preset(text: str) -> Cluster:

@@ -2,7 +2,6 @@
 
 import operator
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import Literal, TypeAlias
 
 import torch
@@ -10,7 +9,6 @@ from torch import fx
 
 from autopar.cost_models.communication import scratch_bytes
 from autopar.cost_models.reshapes import copying_reshapes
-from autopar.cost_models.sizes import Sizes
 from autopar.ir import ops
 from autopar.ir.collectives import collective
 from autopar.ir.facts import Size, TensorType, facts, tensor_types
@@ -31,6 +29,8 @@ class Storage:
     kind: Kind
     first: int
     last: int
+    maker: int | None = None
+    """The position of the node whose value it is. A repeated block has one for each repetition."""
 
 
 def storages(program: Program, backend: str, accumulating: bool = False, micro_batches: int = 1) -> list[Storage]:
@@ -45,7 +45,7 @@ def storages(program: Program, backend: str, accumulating: bool = False, micro_b
     held: dict[fx.Node, list[Storage | None]] = {}
 
     def allocate(nbytes: Size, kind: Kind, position: int) -> Storage:
-        everything.append(Storage(nbytes, kind, position, position))
+        everything.append(Storage(nbytes, kind, position, position, position))
         return everything[-1]
 
     for position, node in enumerate(nodes):
@@ -56,7 +56,7 @@ def storages(program: Program, backend: str, accumulating: bool = False, micro_b
             if lasting and node.target not in ops.RESULTS:
                 if accumulating and storage.kind == "communication":
                     # A reduced share arrives in a new buffer, and replaces the earlier one only now.
-                    everything.append(Storage(storage.nbytes, "gradients", 0, position))
+                    everything.append(Storage(storage.nbytes, "gradients", 0, position, position))
                 elif accumulating:
                     storage.first = 0
                 storage.kind = "gradients"
@@ -90,7 +90,7 @@ def storages(program: Program, backend: str, accumulating: bool = False, micro_b
             ]
             if known.origin and (node.users or known.origin.kind == "tensor"):
                 everything[-1].last = len(nodes)
-            if known.origin and known.origin.kind == "tensor" and known.dp == "split":
+            if known.origin and known.origin.kind == "tensor" and known.layout("dp") == "split":
                 everything[-1].nbytes *= micro_batches
             if accumulating and kind == "gradients" and _may_be_deferred(program, node):
                 everything[-1].first, everything[-1].last = 0, len(nodes) - 1
@@ -111,31 +111,28 @@ def _hold_through_regions(nodes: list[fx.Node], allocations: list[Storage]) -> N
             storage.last = freed[-1] if freed else storage.last
 
 
-def of_pipeline(program: Program, own: list[Storage], in_flight: int) -> list[Storage]:
-    """What a pipeline's rank holds beside `own`: other micro-batches, messages, and its other stages' gradients.
+def of_pipeline(program: Program, waiting_bytes: Size) -> list[Storage]:
+    """What else a pipeline's rank holds: what other micro-batches have saved, messages, its other stages' gradients.
 
     A rank with several stages is priced as if every forward in flight were of this one.
     """
-    end, backward = len(program.graph.nodes), len(program.phase("forward"))
-    inputs = sum(node.op == "placeholder" for node in program.phase("forward"))
-    kept = sum(
-        each.nbytes for each in own if each.kind == "activations" and inputs <= each.first < backward <= each.last
-    )
+    end = len(program.graph.nodes)
     values = [*program.calls(ops.receive), *map(ops.operand, program.calls(ops.send))]
     messages = sum(each.nbytes for node in values for each in tensor_types(facts(node).value))
     extra = [Storage(messages, "communication", 0, end - 1)]
     if program.trains:
         trained = [index for index, each in enumerate(program.parameters) if each.trainable and program.holds(index)]
-        extra.append(Storage(kept * (in_flight - 1), "activations", 0, end - 1))
+        extra.append(Storage(waiting_bytes, "activations", 0, end - 1))
         if elsewhere := [index for index in trained if not program.serves(index)]:
-            extra.append(Storage(_gradient_bytes(program, elsewhere), "gradients", 0, end))
+            extra.append(Storage(gradient_bytes(program, elsewhere), "gradients", 0, end))
         # The holders of a tied weight receive each other's gradients when all else is done.
-        tied = (_gradient_bytes(program, [i], True) * (len(program.holders(i)) - 1) for i in trained)
+        shared = (index for index in trained if len(program.holders(index)) > 1)
+        tied = (gradient_bytes(program, [i], True) * (len(program.holders(i)) - 1) for i in shared)
         extra.append(Storage(max(tied, default=0), "communication", end, end))
     return extra
 
 
-def _gradient_bytes(program: Program, parameters: list[int], offloaded_too: bool = False) -> int:
+def gradient_bytes(program: Program, parameters: list[int], offloaded_too: bool = False) -> int:
     """At most, on this rank: whole up to stage 1, where reductions are put off, and else what it owns."""
     total, mesh = 0, program.mesh
     for index in parameters:
@@ -143,11 +140,8 @@ def _gradient_bytes(program: Program, parameters: list[int], offloaded_too: bool
         segment, slot = program.partition.places[index] if program.partition else (None, None)
         if segment and segment.offload and not offloaded_too:
             continue
-        if segment and slot and segment.stage > 1:
-            total += (
-                len(segment.bucket.owned(slot, mesh.index("shard", program.rank), mesh.shard))
-                * parameter.dtype.itemsize
-            )
+        if segment and slot and segment.zero > 1:
+            total += len(segment.bucket.owned(slot, *mesh.place("shard", program.rank))) * parameter.dtype.itemsize
         else:
             total += parameter.nbytes
     return total
@@ -158,23 +152,4 @@ def _may_be_deferred(program: Program, opening: fx.Node) -> bool:
     assert program.partition and program.schedule
     bucket = ops.literal(opening, 0 if opening.target is ops.open_bucket else 1)
     opened = program.schedule.gradients[bucket]
-    return program.partition.stage(opened) == 1 and not program.partition.offload(opened)
-
-
-def live_bytes(allocations: list[Storage], positions: int, sizes: Sizes) -> list[int]:
-    """The bytes alive at each position."""
-    change = [0] * (positions + 2)
-    for storage in allocations:
-        nbytes = sizes(storage.nbytes)
-        change[storage.first] += nbytes
-        change[storage.last + 1] -= nbytes
-    return list(accumulate(change))[: positions + 1]
-
-
-def live_at(allocations: list[Storage], position: int) -> dict[Kind, Size]:
-    """The bytes alive at one position by kind, as expressions of the symbolic sizes."""
-    totals: dict[Kind, Size] = {"gradients": 0, "activations": 0, "communication": 0}
-    for storage in allocations:
-        if storage.first <= position <= storage.last:
-            totals[storage.kind] += storage.nbytes
-    return totals
+    return program.partition.zero(opened) == 1 and not program.partition.offload(opened)

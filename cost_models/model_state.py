@@ -43,15 +43,15 @@ def model_state(
         owned = {number: each for number, each in enumerate(program.parameters) if program.holds(number)}
         stored, updated = sum(parameter.nbytes for parameter in owned.values()), list(owned.values())
     for segment in segments:
-        bucket, ranks = segment.bucket, program.mesh.shard
+        bucket, ranks = segment.bucket, program.mesh.size("shard")
         if not program.holds(bucket.slots[0].parameter):
             continue
         share = bucket.share(index, ranks)
         # At stage 0 the parameters keep their own storages, so there is no padding between them.
-        whole = bucket.numel if segment.stage else sum(slot.numel for slot in bucket.slots)
+        whole = bucket.numel if segment.zero else sum(slot.numel for slot in bucket.slots)
         stored += (len(share) if segment.shards_masters else whole) * bucket.dtype.itemsize
         if segment.working_dtype:
-            stored += (len(share) if segment.stage == 3 else bucket.numel) * segment.working_dtype.itemsize
+            stored += (len(share) if segment.zero == 3 else bucket.numel) * segment.working_dtype.itemsize
         if all(program.parameters[each].trainable for each in bucket.parameters):
             padding += (
                 len(share) - sum(len(bucket.owned(slot, index, ranks)) for slot in bucket.slots)
@@ -98,6 +98,6 @@ def _unsplit(program: Program, number: int) -> Parameter:
     if number not in program.splits:
         return parameter
     split, shape = program.splits[number].split, list(parameter.shape)
-    units = split.count(program.mesh.index("tp", program.rank), program.mesh.tp)
+    units = split.count(*program.mesh.place("tp", program.rank))
     shape[split.dim] = int(shape[split.dim] // units * split.units)
     return replace(parameter, shape=tuple(shape))

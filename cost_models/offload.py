@@ -1,7 +1,6 @@
-"""The price of offload. `offload_cost` needs only a rank's model state, for choices made before there is a graph."""
+"""The price of offload."""
 
 import math
-from dataclasses import dataclass
 
 from torch import fx
 
@@ -20,25 +19,6 @@ _LARGEST_CHUNK_BYTES = 2**28
 _CANDIDATES = 6
 _TRANSFERS = {ops.start_fetch, ops.start_fetch_input, ops.fetch_weights}
 _TRANSFERS |= {ops.evict_input, ops.evict_gradients, ops.evict_weights}
-
-
-@dataclass(frozen=True)
-class OffloadCost:
-    resident_bytes: int
-    """Model state on the device at its peak, chunks in flight included. It replaces `ModelState.total_bytes`."""
-    stored_bytes: int
-    """Model state in host memory or on disk."""
-    moved_bytes: int
-    """Per optimizer step, both directions together."""
-    overlapped_seconds: float
-    """Transfers of all forwards and backwards of a step. Compute hides them, if it takes as long."""
-    optimizer_seconds: float
-    """Transfers around the optimizer step, which has little compute to hide them."""
-    chunk_bytes: int
-
-    def added_seconds(self, compute_seconds: float) -> float:
-        """What offload adds to a step whose forwards and backwards take `compute_seconds`."""
-        return max(0.0, self.overlapped_seconds - compute_seconds) + self.optimizer_seconds
 
 
 def store_link(cluster: Cluster, tier: str) -> Link:
@@ -62,46 +42,15 @@ def chunk_sizes(state: ModelState, room_bytes: int | None) -> list[int]:
     return sorted({1 << max(0, largest.bit_length() - 1 - halvings) for halvings in range(_CANDIDATES)})
 
 
-def offload_cost(
-    state: ModelState,
-    room_bytes: int | None,
-    cluster: Cluster,
-    tier: str,
-    micro_batches: int = 1,
-    chunk_bytes: int | None = None,
-) -> OffloadCost:
-    """The cost of `offload=tier` for one rank whose state, without offload, is `state`.
-
-    `room_bytes` is the budget less the peak of all that is not model state, or None if the strategy has no
-    `memory_budget`, in which case everything is offloaded. The rank fits if `resident_bytes <= room_bytes`.
-    """
-    if room_bytes is not None and state.total_bytes <= room_bytes:
-        return OffloadCost(state.total_bytes, 0, 0, 0.0, 0.0, 0)
-    if chunk_bytes is None:
-        sizes = chunk_sizes(state, room_bytes and max(room_bytes, 0))
-        costs = (offload_cost(state, room_bytes, cluster, tier, micro_batches, each) for each in sizes)
-        return min(costs, key=lambda each: each.added_seconds(0.0))
-    total_bytes, weight_bytes = max(state.total_bytes, 1), max(state.weight_bytes, 1)
-    # A tensor is never cut, so a chunk is at least as large as the largest one with its gradient and state.
-    largest_bytes = state.largest_owned_bytes * (2 + state.optimizer_bytes / max(state.gradient_bytes, 1))
-    whole_chunk_bytes = chunk_bytes * total_bytes / weight_bytes
-    in_flight = min(total_bytes, math.ceil(max(largest_bytes, whole_chunk_bytes) + whole_chunk_bytes))
-    kept = 0 if room_bytes is None else max(0, room_bytes - in_flight)
-    share = 1 - kept / total_bytes
-    chunks = math.ceil(share * weight_bytes / chunk_bytes)
+def paging_seconds(state: ModelState, cluster: Cluster, tier: str, micro_batches: int, chunk_bytes: int) -> float:
+    """Of all transfers of a step in which `state` is offloaded, for choosing the chunks before there is a graph."""
+    chunks = math.ceil(state.weight_bytes / chunk_bytes)
     # Each backward after the first reads the gradients that it adds to.
-    in_graphs = share * (2 * micro_batches * state.weight_bytes + (2 * micro_batches - 1) * state.gradient_bytes)
-    in_optimizer = share * (3 * state.gradient_bytes + 2 * state.optimizer_bytes)
+    in_graphs = 2 * micro_batches * state.weight_bytes + (2 * micro_batches - 1) * state.gradient_bytes
+    in_optimizer = 3 * state.gradient_bytes + 2 * state.optimizer_bytes
     # Nothing hides the first fetch or the last eviction.
-    ends = 2 * (micro_batches * chunk_bytes + whole_chunk_bytes)
-    return OffloadCost(
-        kept + in_flight,
-        state.total_bytes - kept,
-        round(in_graphs + in_optimizer),
-        transfer_seconds(cluster, tier, in_graphs, (4 * micro_batches - 1) * chunks),
-        transfer_seconds(cluster, tier, in_optimizer + ends, 7 * chunks),
-        chunk_bytes,
-    )
+    ends = 2 * chunk_bytes * (micro_batches + state.total_bytes / max(state.weight_bytes, 1))
+    return transfer_seconds(cluster, tier, in_graphs + in_optimizer + ends, (4 * micro_batches + 6) * chunks)
 
 
 def chunk_states(program: Program, optimizer: OptimizerCost, index: int) -> dict[int, ModelState]:

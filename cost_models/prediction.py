@@ -1,215 +1,250 @@
-"""The time and memory of one training step of a program."""
+"""The time and the peak memory of a training step. The planner, `explain()`, the dumps and the report all ask here."""
 
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from operator import attrgetter
 
-import sympy
+import numpy as np
 from torch import fx
 
-from autopar.cost_models import communication, compute, memory, offload
-from autopar.cost_models.hardware import Cluster
-from autopar.cost_models.model_state import ModelState, model_state
-from autopar.cost_models.optimizers import OptimizerCost
-from autopar.cost_models.scratch import kernel_scratch_bytes
-from autopar.cost_models.sizes import Sizes
+from autopar.cost_models import communication, offload
+from autopar.cost_models.costs import CostModel
+from autopar.cost_models.pipeline import pipeline_seconds
+from autopar.cost_models.profile import Profile
 from autopar.cost_models.timeline import Event, Start, Timeline, Wait, simulate
-from autopar.ir import ops
+from autopar.ir import op_table, ops
 from autopar.ir.collectives import Collective, collective
-from autopar.ir.facts import facts
+from autopar.ir.facts import PHASES, Phase, facts
 from autopar.ir.listing import format_bytes, format_seconds
-from autopar.ir.pipeline import Timetable
 from autopar.ir.program import Program
-from autopar.ir.specialise import specialise
+from autopar.ir.specialise import is_deferrable
+from autopar.ir.work import output_bytes
 
-_ONE_BATCH = Timetable("1f1b", 1, 1, 1)
+
+class StageCost:
+    """One rank's work on one pipeline stage, which without a pipeline is the whole model."""
+
+    def __init__(self, profile: Profile) -> None:
+        self.profile, self.program, self.costs = profile, profile.program, profile.costs
+        self._nodes = profile.unrolling.nodes
+        self.calls: dict[int, Collective] = {
+            position: collective(self.program, node, self.program.rank)
+            for position, node in enumerate(self._nodes)
+            if node.target in ops.STARTS
+        }
+
+    @cached_property
+    def compute_seconds(self) -> np.ndarray:
+        """Per position."""
+        return np.array([self.costs.node_seconds(node) for node in self._nodes])
+
+    @cached_property
+    def _transfers(self) -> dict[int, tuple[str, float]]:
+        """By position, the stream and the seconds of what starts there."""
+        program, costs = self.program, self.costs
+        transfers: dict[int, tuple[str, float]] = {
+            position: (call.axis, costs.collective_seconds(call, program)) for position, call in self.calls.items()
+        }
+        for position, node in enumerate(self._nodes):
+            if paged := offload.node_transfer(program, node, costs.sizes):
+                transfers[position] = ("offload", offload.transfer_seconds(costs.cluster, *paged))
+            elif node.target is ops.sum_over_stages:
+                transfers[position] = ("pp", costs.shared_gradient_seconds(program, ops.literal(node)))
+        return transfers
+
+    def events(self, phase: Phase, defers: bool = False) -> Iterator[Event]:
+        """With `defers`, of a backward that is not the step's last."""
+        unrolling, nodes = self.profile.unrolling, self._nodes
+        in_phase = np.array([facts(node).phase == phase for node in nodes], dtype=bool)
+        awaited = {
+            position: self.profile.positions[ops.operand(node).name]
+            for position, node in enumerate(nodes)
+            if node.target in (ops.wait, ops.fetched)
+        }
+        skipped = {each for each in self.calls if defers and is_deferrable(self.program, nodes[each])}
+        is_event = np.zeros(len(nodes), dtype=bool)
+        is_event[[each for each in (*self._transfers, *awaited) if awaited.get(each, each) not in skipped]] = True
+        elapsed = np.cumsum((self.compute_seconds * in_phase)[unrolling.origins])
+        moments, done = np.flatnonzero((is_event & in_phase)[unrolling.origins]), 0.0
+        for now, position, repetition in zip(
+            *(each[moments].tolist() for each in (elapsed, unrolling.origins, unrolling.repetitions)), strict=True
+        ):
+            yield now - done
+            done = now
+            if position in awaited:
+                yield Wait((awaited[position], repetition))
+                continue
+            yield Start((position, repetition), *self._transfers[position])
+            if phase in ("finish", "update") and position not in self.calls:
+                yield Wait((position, repetition))
+        yield float(elapsed[-1]) - done if len(elapsed) else 0.0
+
+    @cached_property
+    def timelines(self) -> dict[Phase, Timeline]:
+        return {phase: simulate(self.events(phase), self.costs.cluster.backend) for phase in PHASES}
+
+    @cached_property
+    def early_backward(self) -> Timeline:
+        if self.costs.micro_batches == 1:
+            return self.timelines["backward"]
+        return simulate(self.events("backward", defers=True), self.costs.cluster.backend)
+
+    def optimizer_events(self) -> list[Event]:
+        if not self.program.trains:
+            return []
+        events: list[Event] = [self.costs.optimizer_seconds(self.profile.state)]
+        if paging := self.costs.paged_optimizer_seconds(self.program):
+            events += [Start((), "offload", paging), Wait(())]
+        return events
+
+    def total(self, amounts: Mapping[int, float]) -> float:
+        """Of something per position, at full depth."""
+        return sum(amount * int(self.profile.unrolling.counts[position]) for position, amount in amounts.items())
+
+    @property
+    def flops(self) -> float:
+        """Of one micro-batch, without what backward computes again."""
+
+        def own(node: fx.Node) -> int:
+            is_repeated = facts(node).phase == "forward" and node.name in self.program.recomputed
+            return 0 if is_repeated else self.costs.sizes(op_table.flops(node))
+
+        return self.total({position: own(node) for position, node in enumerate(self._nodes)})
+
+    @property
+    def message_seconds(self) -> float:
+        """Of what forward sends to the next stage. Backward returns gradients of the same size."""
+        sent = (ops.operand(node) for node in self.program.calls(ops.send) if facts(node).phase == "forward")
+        return self.costs.message_seconds(self.program, sum(map(output_bytes, sent)))
 
 
 @dataclass(frozen=True)
 class Prediction:
-    timeline: Timeline
-    memory_bytes: dict[str, int]
-    """At the peak, by kind."""
-    state: ModelState
-    sent_bytes: int
-    collectives: int
-    paged_bytes: int = 0
-    """Fetched from offload's stores and evicted to them."""
-
-    @property
-    def step_seconds(self) -> float:
-        return self.timeline.seconds
+    step_seconds: float
+    """Of one optimizer step, with all its micro-batches."""
+    compute_seconds: float
+    bubble_seconds: float
+    """How long the busiest rank of a pipeline waits for the others."""
+    offload_seconds: float
+    heaviest: StageCost
+    """The stage and the rank on which memory peaks."""
+    stages: Sequence[StageCost]
+    """Per pipeline stage, on its first rank."""
 
     @property
     def peak_bytes(self) -> int:
-        return sum(self.memory_bytes.values())
-
-    def __str__(self) -> str:
-        kinds = ", ".join(f"{kind} {format_bytes(count)}" for kind, count in self.memory_bytes.items() if count)
-        paged = f"\noffload moves {format_bytes(self.paged_bytes)}" if self.paged_bytes else ""
-        return (
-            f"step {format_seconds(self.step_seconds)}, of which {format_seconds(self.timeline.exposed_seconds)} waits "
-            f"for {self.collectives} collectives that send {format_bytes(self.sent_bytes)} a rank on average\n"
-            f"peak {format_bytes(self.peak_bytes)}: {kinds}{paged}"
-        )
-
-
-class CostModel:
-    """Prices the nodes and collectives of programs on one cluster, at one batch and sequence size."""
-
-    def __init__(
-        self,
-        cluster: Cluster,
-        optimizer: OptimizerCost,
-        sizes: Mapping[sympy.Symbol, int],
-        accumulating: bool = False,
-        timetable: Timetable = _ONE_BATCH,
-    ) -> None:
-        self.timetable, self.micro_batches, self.hints = timetable, timetable.micro_batches, sizes
-        self.accumulating = accumulating
-        """Whether gradients are already there when forward starts."""
-        self.cluster, self.optimizer, self.sizes = cluster, optimizer, Sizes(sizes)
-        self._collectives: dict[object, float] = {}
-        self._nodes: dict[object, float] = {}
-
-    def node_seconds(self, node: fx.Node) -> float:
-        inputs = tuple(facts(each).value for each in node.all_input_nodes)
-        flags = tuple(each for each in (*node.args, *node.kwargs.values()) if isinstance(each, bool))
-        key = (node.target, facts(node).value, inputs, flags)
-        if key not in self._nodes:
-            self._nodes[key] = compute.seconds(compute.work(node), self.cluster.device, self.sizes)
-        return self._nodes[key]
-
-    def collective_seconds(self, call: Collective, program: Program) -> float:
-        key = (call.kind, call.axis, self.sizes(call.nbytes), program.mesh)
-        if key not in self._collectives:
-            concrete = Collective(call.kind, call.axis, key[2], call.root)
-            self._collectives[key] = float(communication.seconds(concrete, program.mesh, self.cluster))
-        return self._collectives[key]
-
-    def optimizer_seconds(self, state: ModelState) -> float:
-        """It reads the gradients, and reads and writes its state and the weights that it owns."""
-        moved = 3 * state.gradient_bytes + 2 * state.optimizer_bytes
-        return compute.seconds(compute.Work(moved_bytes=moved), self.cluster.device, self.sizes)
-
-    def optimizer_scratch_bytes(self, state: ModelState) -> int:
-        """On a GPU torch's optimizers update all tensors at once, and on a CPU one at a time."""
-        if self.cluster.backend == "gloo" or state.collected_bytes:
-            return self.optimizer.temporaries * state.largest_owned_bytes + state.collected_bytes
-        return min(self.optimizer.temporaries, 1) * state.gradient_bytes
-
-    def chunks(self, program: Program) -> dict[int, ModelState]:
-        return offload.chunk_states(program, self.optimizer, program.mesh.index("shard", program.rank))
-
-    def paged_optimizer_bytes(self, program: Program, resident_scratch_bytes: int = 0) -> int:
-        """The chunk that is being updated, the optimizer's temporaries for it, and the next chunk.
-
-        What is resident has its turn first, while the first chunk arrives.
-        """
-        chunks = [each for each in self.chunks(program).values() if each.gradient_bytes]
-        sizes = [*map(offload.updated_bytes, chunks), 0]
-        peaks = (sizes[i] + self.optimizer_scratch_bytes(each) + sizes[i + 1] for i, each in enumerate(chunks))
-        return max((resident_scratch_bytes + sizes[0], *peaks))
-
-    def paged_optimizer_seconds(self, program: Program) -> float:
-        seconds = 0.0
-        for number, chunk in self.chunks(program).items():
-            assert program.partition
-            tier = program.partition.segments[number].offload or ""
-            moving = offload.transfer_seconds(self.cluster, tier, offload.optimizer_moved_bytes(chunk), 7)
-            seconds += max(moving, self.optimizer_seconds(chunk)) if chunk.gradient_bytes else 0.0
-        return seconds
-
-    def paged_bytes(self, program: Program) -> int:
-        transfers = filter(None, (offload.node_transfer(program, node, self.sizes) for node in program.nodes))
-        updates = map(offload.optimizer_moved_bytes, self.chunks(program).values()) if program.trains else ()
-        return sum(nbytes for _, nbytes in transfers) + sum(updates)
-
-    def predict(self, program: Program) -> Prediction:
-        """For the program's own rank, in a steady step with one backward."""
-        profile = self.profile(program)
-        program, state = profile.program, profile.state
-        calls = {node: collective(program, node, program.rank) for node in program.nodes if node.target in ops.STARTS}
-        sent = sum(communication.sent_bytes(call, program.mesh) for call in calls.values())
-        timeline = simulate(self.events(program, calls, state), self.cluster.backend)
-        return Prediction(
-            timeline, profile.peak_by_kind(), state, self.sizes(sent), len(calls), self.paged_bytes(program)
-        )
-
-    def events(self, program: Program, calls: dict[fx.Node, Collective], state: ModelState) -> Iterator[Event]:
-        for phase in ("forward", "backward", "update"):
-            if phase == "update" and program.trains:
-                yield self.optimizer_seconds(state)
-                if paging := self.paged_optimizer_seconds(program):
-                    yield from (Start(phase, "offload", paging), Wait(phase))
-            for node in program.phase(phase):
-                if node in calls:
-                    yield Start(node, calls[node].axis, self.collective_seconds(calls[node], program))
-                elif transfer := offload.node_transfer(program, node, self.sizes):
-                    yield Start(node, "offload", offload.transfer_seconds(self.cluster, *transfer))
-                    yield Wait(node) if phase == "update" else 0.0
-                elif node.target in (ops.wait, ops.fetched):
-                    yield Wait(ops.operand(node))
-                else:
-                    yield self.node_seconds(node)
-
-    def profile(self, program: Program) -> "Profile":
-        program = _expected(program)
-        state = model_state(program, self.optimizer, program.mesh.index("shard", program.rank))
-        return Profile(program, state, self)
-
-
-class Profile:
-    """One rank's memory over a step. It can be read again at other sizes without the graph being walked."""
-
-    def __init__(self, program: Program, state: ModelState, costs: CostModel) -> None:
-        self.program, self.state, self._costs = program, state, costs
-        self._end = len(program.graph.nodes)
-        self._storages: dict[bool, list[memory.Storage]] = {}
-        self.in_flight = costs.timetable.in_flight(program.mesh.index("pp", program.rank)) if program.cut else 1
-        """How many forwards' saved values are alive at once."""
-        self.live_bytes = self._live(costs.sizes, costs.accumulating)
-        self.peak_bytes = max(self.live_bytes)
+        return self.heaviest.profile.peak_bytes
 
     @cached_property
-    def positions(self) -> dict[str, int]:
-        return {node.name: position for position, node in enumerate(self.program.nodes)}
+    def memory_bytes(self) -> dict[str, int]:
+        """At the peak, by kind."""
+        return self.heaviest.profile.peak_by_kind()
 
-    def _allocations(self, accumulating: bool) -> list[memory.Storage]:
-        if accumulating not in self._storages:
-            backend = self._costs.cluster.backend
-            self._storages[accumulating] = memory.storages(
-                self.program, backend, accumulating, self._costs.micro_batches
-            )
-            if self.program.cut and self.program.is_traced:
-                self._storages[accumulating] += memory.of_pipeline(
-                    self.program, self._storages[accumulating], self.in_flight
-                )
-            if self.program.trains:
-                scratch_bytes = self._costs.optimizer_scratch_bytes(self.state)
-                nbytes = self._costs.paged_optimizer_bytes(self.program, scratch_bytes)
-                self._storages[accumulating].append(memory.Storage(nbytes, "activations", self._end, self._end))
-        return self._storages[accumulating]
+    @cached_property
+    def flops(self) -> float:
+        """Of the average rank's step."""
+        table, flops = self.heaviest.costs.timetable, {id(each): each for each in self.stages}
+        counted = {key: each.flops for key, each in flops.items()}
+        return sum(counted[id(each)] for each in self.stages) * table.micro_batches / table.ranks
 
-    def _live(self, sizes: Sizes, accumulating: bool) -> list[int]:
-        lasting = self.state.total_bytes - self.state.gradient_bytes
-        stored = memory.live_bytes(self._allocations(accumulating), self._end, sizes)
-        scratch = [kernel_scratch_bytes(node, self._costs.cluster, sizes) for node in self.program.nodes]
-        return [lasting + sum(each) for each in zip(stored, [*scratch, 0], strict=True)]
+    @cached_property
+    def stored_bytes(self) -> int:
+        """The most model state that a rank offloads."""
+        chunks = (each.costs.chunks(each.program).values() for each in (self.heaviest, *self.stages))
+        return max(sum(chunk.total_bytes for chunk in own) for own in chunks)
 
-    def peak_at(self, sizes: Mapping[sympy.Symbol, int], accumulating: bool) -> int:
-        return max(self._live(Sizes(sizes), accumulating))
-
-    def peak_by_kind(self) -> dict[str, int]:
-        at_peak = memory.live_at(self._allocations(self._costs.accumulating), self.live_bytes.index(self.peak_bytes))
-        lasting = {
-            "weights": self.state.weight_bytes,
-            "optimizer": self.state.optimizer_bytes + self.state.counter_bytes,
+    @property
+    def sent_bytes(self) -> int:
+        """By the heaviest rank's collectives, on average over their ranks, in a step of one micro-batch."""
+        stage = self.heaviest
+        sent = {
+            position: stage.costs.sizes(communication.sent_bytes(call, stage.program.mesh))
+            for position, call in stage.calls.items()
         }
-        by_kind = lasting | {kind: self._costs.sizes(nbytes) for kind, nbytes in at_peak.items()}
-        return by_kind | {"kernel scratch": self.peak_bytes - sum(by_kind.values())}
+        return int(stage.total(sent))
+
+    @property
+    def paged_bytes(self) -> int:
+        """Fetched from offload's stores and evicted to them, likewise."""
+        stage = self.heaviest
+        program, nodes = stage.program, stage.profile.unrolling.nodes
+        transfers = (offload.node_transfer(program, node, stage.costs.sizes) for node in nodes)
+        updates = map(offload.optimizer_moved_bytes, stage.costs.chunks(program).values()) if program.trains else ()
+        return int(stage.total({position: each[1] for position, each in enumerate(transfers) if each})) + sum(updates)
+
+    def __str__(self) -> str:
+        parts = {
+            "compute": self.compute_seconds,
+            "communication": self.step_seconds - self.compute_seconds - self.bubble_seconds - self.offload_seconds,
+            "bubble": self.bubble_seconds,
+            "offload": self.offload_seconds,
+        }
+        times = ", ".join(f"{name} {format_seconds(seconds)}" for name, seconds in parts.items() if seconds > 1e-9)
+        kinds = ", ".join(f"{kind} {format_bytes(count)}" for kind, count in self.memory_bytes.items() if count)
+        lines = [f"step {format_seconds(self.step_seconds)}: {times}", f"peak {format_bytes(self.peak_bytes)}: {kinds}"]
+        if count := self.heaviest.total(dict.fromkeys(self.heaviest.calls, 1)):
+            lines.append(f"a micro-batch has {count} collectives, which send {format_bytes(self.sent_bytes)} a rank")
+        if self.paged_bytes:
+            lines.append(f"offload moves {format_bytes(self.paged_bytes)}")
+        nodes = (node for stage in self.stages for node in stage.program.nodes)
+        if blind := Counter(ops.name_of(node) for node in nodes if op_table.is_priced_blindly(node)):
+            lines.append(f"priced by their bytes alone, since their FLOPs are unknown: {', '.join(sorted(blind))}")
+        return "\n".join(lines)
 
 
-def _expected(program: Program) -> Program:
-    is_all = program.expected_results == set(program.placeholders("tangent"))
-    return program if is_all else specialise(program, program.expected_results)
+def stage_cost(program: Program, costs: CostModel) -> StageCost:
+    return StageCost(Profile(program, costs))
+
+
+def predict(stages: Sequence[Sequence[StageCost]]) -> Prediction:
+    """`stages` has, for each pipeline stage, the ranks that may be its slowest or its fullest."""
+    firsts = [each[0] for each in stages]
+    table = firsts[0].costs.timetable
+    ranks, count = min(table.ranks, len(stages)), table.micro_batches
+
+    def per_rank(seconds: Sequence[float]) -> np.ndarray:
+        return np.reshape(seconds, (-1, ranks)).sum(0)
+
+    def over_the_step(measure: Callable[[Timeline], float]) -> np.ndarray:
+        return per_rank(
+            [
+                count * measure(each.timelines["forward"])
+                + (count - 1) * measure(each.early_backward)
+                + measure(each.timelines["backward"])
+                for each in firsts
+            ]
+        )
+
+    backend = firsts[0].costs.cluster.backend
+    optimizers = [
+        max((simulate(each.optimizer_events(), backend) for each in own), key=lambda each: each.seconds)
+        for own in stages[:ranks]
+    ]
+    after = [[each.timelines["finish"], each.timelines["update"]] for each in firsts]
+    for own, optimizer in zip(after, optimizers, strict=False):
+        own.append(optimizer)
+
+    def afterwards(measure: Callable[[Timeline], float]) -> np.ndarray:
+        return per_rank([sum(map(measure, own)) for own in after])
+
+    busy = seconds = float(over_the_step(attrgetter("seconds")).max())
+    if ranks > 1:
+        forward, last = ([each.timelines[phase].seconds for each in firsts] for phase in PHASES[:2])
+        early = [each.early_backward.seconds for each in firsts]
+        seconds = pipeline_seconds(table, forward, early, [each.message_seconds for each in firsts], last)
+    computing, paging = attrgetter("compute_seconds"), lambda timeline: timeline.waited.get("offload", 0.0)
+    return Prediction(
+        seconds + float(afterwards(attrgetter("seconds")).max()),
+        float((over_the_step(computing) + afterwards(computing)).max()),
+        max(0.0, seconds - busy),
+        float((over_the_step(paging) + afterwards(paging)).max()),
+        max((each for own in stages for each in own), key=lambda each: each.profile.peak_bytes),
+        firsts,
+    )
+
+
+def predict_alone(program: Program, costs: CostModel) -> Prediction:
+    """For the program's own rank, as if no other were slower."""
+    return predict([[stage_cost(program, costs)]])

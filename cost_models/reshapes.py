@@ -23,7 +23,7 @@ _DENSE = {"mm", "addmm", "bmm", "baddbmm", "wait"}
 
 
 def copying_reshapes(program: Program) -> set[fx.Node]:
-    if program.mesh.tp == 1:
+    if program.mesh.size("tp") == 1:
         return set()
     sizes, copying = Sizes(program.hints), set()
     known: dict[fx.Node, Any] = {}

@@ -1,6 +1,7 @@
 """Compute and communication side by side: how long a step takes once they overlap."""
 
-from collections.abc import Hashable, Iterable
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -35,6 +36,8 @@ class Timeline:
     seconds: float
     compute_seconds: float
     communication_seconds: float
+    waited: Mapping[Hashable, float]
+    """By stream, how long compute stood still for it."""
 
     @property
     def exposed_seconds(self) -> float:
@@ -47,19 +50,23 @@ def simulate(events: Iterable[Event], backend: str, spans: list[Span] | None = N
     stolen = 0.5 if backend == "gloo" else 0.0
     now = computing = communicating = 0.0
     free: dict[Hashable, float] = {}
-    done: dict[Hashable, float] = {}
+    done: dict[Hashable, tuple[float, Hashable]] = {}
+    waited: dict[Hashable, float] = defaultdict(float)
     for event in events:
         if isinstance(event, Start):
-            done[event.key] = free[event.stream] = max(now, free.get(event.stream, 0.0)) + event.seconds
+            free[event.stream] = stop = max(now, free.get(event.stream, 0.0)) + event.seconds
+            done[event.key] = (stop, event.stream)
             if spans is not None:
-                spans.append(Span(event.stream, done[event.key] - event.seconds, done[event.key]))
+                spans.append(Span(event.stream, stop - event.seconds, stop))
             communicating += event.seconds
             now += stolen * event.seconds
         elif isinstance(event, Wait):
-            now = max(now, done[event.key])
+            stop, stream = done[event.key]
+            waited[stream] += max(0.0, stop - now)
+            now = max(now, stop)
         else:
             if spans is not None:
                 spans.append(Span(None, now, now + event))
             now += event
             computing += event
-    return Timeline(now, computing, communicating)
+    return Timeline(now, computing, communicating, waited)

@@ -1,6 +1,9 @@
 """The bucket sizes worth weighing, and how a size cuts a row of parameters into runs."""
 
+import re
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from itertools import groupby
 
 from autopar.ir.program import Program
 from autopar.strategy import Strategy, setting
@@ -17,21 +20,41 @@ def candidate_sizes(program: Program, strategy: Strategy) -> list[int]:
     travelling = sum(
         each.nbytes for each in program.parameters if each.trainable or setting(strategy, "zero", each.name)[0] == 3
     )
-    largest = min(_LARGEST_BYTES, travelling // (_FEWEST_BUCKETS if program.mesh.shard > 1 else 1))
+    largest = min(_LARGEST_BYTES, travelling // (_FEWEST_BUCKETS if program.mesh.size("shard") > 1 else 1))
+    if program.repeats:
+        # A bucket of several blocks would have no place in a graph where one stands for them all.
+        prefix = f"{program.repeats[1].module}."
+        largest = min(largest, sum(each.nbytes for each in program.parameters if each.name.startswith(prefix)))
     powers = (_SMALLEST_BYTES * 2**exponent for exponent in range(13))
     return [*(size for size in powers if size < largest), largest]
 
 
+@lru_cache(maxsize=2**14)
+def _block(name: str) -> str:
+    """`layers.3.` for `layers.3.mlp.weight`, and nothing for a name without a number."""
+    found = re.match(r"(.*?\.)??\d+\.", name)
+    return found[0] if found else ""
+
+
 def runs_within(program: Program, parameters: Iterable[int], limit_bytes: int) -> Iterator[list[int]]:
-    """Consecutive runs of at most `limit_bytes`. A larger parameter is a run of its own."""
+    """Consecutive runs of at most `limit_bytes`. A larger parameter is a run of its own.
+
+    A block that fills over half a run shares none, so that all such blocks are divided alike.
+    """
     run: list[int] = []
     nbytes = 0
-    for index in parameters:
-        size = program.parameters[index].nbytes
-        if run and nbytes + size > limit_bytes:
-            yield run
-            run, nbytes = [], 0
-        run.append(index)
-        nbytes += size
+    for name, members in groupby(parameters, lambda index: _block(program.parameters[index].name)):
+        sizes = {index: program.parameters[index].nbytes for index in members}
+        stands_alone = bool(name) and 2 * sum(sizes.values()) > limit_bytes
+        if stands_alone:
+            nbytes = limit_bytes + 1
+        for index, size in sizes.items():
+            if run and nbytes + size > limit_bytes:
+                yield run
+                run = []
+            nbytes = nbytes + size if run else size
+            run.append(index)
+        if stands_alone:
+            nbytes = limit_bytes + 1
     if run:
         yield run

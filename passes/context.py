@@ -1,13 +1,15 @@
 """What a pass may consult, and where it records what it decided."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from typing import TypeVar
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
+from autopar.cost_models.costs import CostModel
 from autopar.cost_models.hardware import Cluster
-from autopar.cost_models.prediction import CostModel
+from autopar.cost_models.profile import Profile
 from autopar.ir.listing import format_seconds
 from autopar.ir.pipeline import Cut
+from autopar.ir.program import Program
 from autopar.ir.sharding import Partition, Schedule
 from autopar.ir.split import WeightSplit
 from autopar.strategy import Strategy
@@ -44,6 +46,8 @@ class Settled:
     order: tuple[str, ...] | None = None
     """Likewise, so that all of them interleave their collectives with those between replicas alike."""
     cut: Cut | None = None
+    decisions: Mapping[str, tuple[Decision, ...]] = field(default_factory=dict)
+    """By pass, what it said when it decided."""
 
 
 @dataclass
@@ -52,15 +56,20 @@ class Context:
     costs: CostModel
     settled: Settled = field(default_factory=Settled)
     decisions: list[Decision] = field(default_factory=list)
-    early: list[Decision] = field(default_factory=list)
-    """What one pass had to decide ahead of the pass that reports it."""
+    finish: Callable[[Program], Program] = lambda program: program
+    """A candidate as it would be after all passes, so that the running one can price it."""
+    is_trial: bool = False
+    """Whether the program is such a candidate. A pass then makes no use of the room that the budget leaves."""
+    verifies: bool = True
+    memo: dict[Hashable, Any] = field(default_factory=dict)
+    """Results that several runs of the passes share."""
 
     @property
     def budget_bytes(self) -> int:
         return budget_bytes(self.strategy, self.costs.cluster)
 
-    def for_later(self) -> "Context":
-        return replace(self, decisions=self.early)
+    def profile(self, candidate: Program) -> Profile:
+        return Profile(self.finish(candidate), self.costs)
 
     def record(self, subject: str, choice: str, *alternatives: str) -> None:
         self.decisions.append(Decision(subject, choice, alternatives))

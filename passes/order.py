@@ -1,39 +1,19 @@
-"""The passes in order, and the runner that verifies the program after each."""
+"""Put the declared passes in order, and run them. Nothing here knows one by name."""
 
-from collections.abc import Callable, Sequence
+import importlib
+import pkgutil
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from autopar import passes as package
 from autopar.errors import VerifierError
 from autopar.ir.program import Program
 from autopar.ir.verifier import verify
-from autopar.passes.bucket_communication import bucket_communication
-from autopar.passes.chunked_loss import chunked_loss
-from autopar.passes.context import Context, Decision
-from autopar.passes.offload import offload
-from autopar.passes.overlap import overlap
-from autopar.passes.pipeline_split import pipeline_split
-from autopar.passes.precision import precision
-from autopar.passes.recompute import recompute
-from autopar.passes.sequence_parallel import sequence_parallel
-from autopar.passes.sharding_partition import sharding_partition
-from autopar.passes.tensor_parallel import tensor_parallel
+from autopar.passes.context import Context, Decision, Settled
+from autopar.passes.declaration import DECLARED, Declaration, Scope, compiler_pass
 from autopar.passes.user_pass import run_user_pass
 from autopar.passes.user_pass.definition import Pass
-
-PASSES: dict[str, Callable[[Program, Context], Program]] = {
-    "capture": lambda program, context: program,
-    "precision": precision,
-    "chunked_loss": chunked_loss,
-    "tensor_parallel": tensor_parallel,
-    "sequence_parallel": sequence_parallel,
-    "pipeline_split": pipeline_split,
-    "sharding_partition": sharding_partition,
-    "recompute": recompute,
-    "overlap": overlap,
-    "bucket_communication": bucket_communication,
-    "offload": offload,
-}
 
 
 @dataclass(frozen=True)
@@ -45,28 +25,99 @@ class Outcome:
     decisions: tuple[Decision, ...]
 
 
-def _in_order(passes: Sequence[Pass]) -> list[tuple[str, Callable[[Program, Context], Program]]]:
-    """Each of the user's passes comes right after the one that it follows, or after those listed earlier that do."""
-
-    def followers(name: str) -> list[tuple[str, Callable[[Program, Context], Program]]]:
-        steps: list[tuple[str, Callable[[Program, Context], Program]]] = []
-        for each in passes:
-            if each.after == name:
-                steps += [(each.name, partial(run_user_pass, each)), *followers(each.name)]
-        return steps
-
-    return [step for name, run in PASSES.items() for step in ((name, run), *followers(name))]
+@compiler_pass(after=None, is_local=True)
+def capture(program: Program, context: Context) -> Program:
+    """Stands for the trace itself, so that it is verified and dumped, and a pass can follow it."""
+    return program
 
 
-def run_passes(program: Program, context: Context, passes: Sequence[Pass] = ()) -> list[Outcome]:
+def in_order(declared: Collection[Declaration], after: str | None = None) -> list[Declaration]:
+    """Each pass right after the one that it names. Of several that name one, those with the fewest followers lead."""
+    branches = [[each, *in_order(declared, each.name)] for each in declared if each.after == after]
+    return [each for branch in sorted(branches, key=len) for each in branch]
+
+
+def _built_in() -> tuple[Declaration, ...]:
+    for module in pkgutil.iter_modules(package.__path__):
+        importlib.import_module(f"{package.__name__}.{module.name}")
+    ordered, settled = in_order(DECLARED.values()), set[str]()
+    for each in DECLARED.values():
+        if each not in ordered:
+            raise VerifierError(f"The pass {each.name} follows {each.after!r}, which does not lead back to capture.")
+    for each in ordered:
+        if missing := set(each.needs) - settled:
+            raise VerifierError(f"The pass {each.name} needs {', '.join(missing)}, which no pass before it settles.")
+        settled.update(each.settles)
+    return tuple(ordered)
+
+
+PASSES = _built_in()
+
+
+def with_user_passes(order: Sequence[Declaration], passes: Sequence[Pass]) -> list[Declaration]:
+    """Each comes right after the one that it follows, or after those listed earlier that do."""
+
+    def followers(name: str) -> list[Declaration]:
+        own = (Declaration(each.name, partial(run_user_pass, each), name) for each in passes if each.after == name)
+        return [step for each in own for step in (each, *followers(each.name))]
+
+    return [step for each in order for step in (each, *followers(each.name))]
+
+
+def until_settled(order: Sequence[Declaration], scope: Scope) -> Sequence[Declaration]:
+    """Without the passes after the last one that decides for `scope`."""
+    deciding = [position for position, each in enumerate(order) if scope in each.settles.values()]
+    return order[: deciding[-1] + 1] if deciding else ()
+
+
+def settled_by(outcomes: Sequence[Outcome], earlier: Settled, *scopes: Scope) -> Settled:
+    """`earlier`, and what these outcomes have decided for the given scopes."""
+    values, decisions = {}, dict(earlier.decisions)
+    for outcome in outcomes:
+        settles = DECLARED[outcome.name].settles if outcome.name in DECLARED else {}
+        for name, scope in settles.items():
+            if scope in scopes:
+                values[name] = getattr(outcome.program, name)
+                decisions[outcome.name] = outcome.decisions
+    return replace(earlier, decisions=decisions, **values)
+
+
+def form_of(program: Program, context: Context) -> Hashable:
+    return tuple(each.form(program, context) for each in PASSES if each.form)
+
+
+def run_passes(order: Sequence[Declaration], program: Program, context: Context) -> list[Outcome]:
     outcomes: list[Outcome] = []
-    for name, run in _in_order(passes):
-        own = replace(context, decisions=[])
-        before, program = program, run(program, own)
-        try:
-            if program is not before or not outcomes:
+    for position, step in enumerate(order):
+        later = [each for each in order[position + 1 :] if each.name in DECLARED]
+        own = replace(context, decisions=[], finish=partial(_on_trial, later, context))
+        before, program = program, _run(step, program, own)
+        if context.verifies and (program.graph is not before.graph or not outcomes):
+            try:
                 verify(program)
-        except VerifierError as error:
-            raise VerifierError(f"After the pass {name}: {error}") from None
-        outcomes.append(Outcome(name, program, tuple(own.decisions)))
+            except VerifierError as error:
+                raise VerifierError(f"After the pass {step.name}: {error}") from None
+        outcomes.append(Outcome(step.name, program, context.settled.decisions.get(step.name, tuple(own.decisions))))
     return outcomes
+
+
+def _on_trial(later: Sequence[Declaration], context: Context, candidate: Program) -> Program:
+    outcomes = run_passes(later, candidate, replace(context, is_trial=True, verifies=False))
+    return outcomes[-1].program if outcomes else candidate
+
+
+def _run(step: Declaration, program: Program, context: Context) -> Program:
+    if not step.is_local:
+        return step.run(program, context)
+    strategy, mesh = context.strategy, program.mesh
+    asked = (
+        strategy.precision,
+        strategy.sequence_parallel,
+        repr([(k, v.get("tp")) for k, v in strategy.overrides.items() if "tp" in v]),
+    )
+    where = (*mesh.place("tp", program.rank), mesh.size("pp") > 1)
+    key = (step.name, program.graph, asked, where, step.form and step.form(program, context))
+    if key not in context.memo:
+        context.memo[key] = (step.run(program, context), tuple(context.decisions))
+    made, context.decisions[:] = context.memo[key]
+    return replace(program, graph=made.graph, parameters=made.parameters, splits=made.splits)

@@ -17,35 +17,30 @@ from autopar.ir.collectives import collective
 from autopar.ir.facts import facts
 from autopar.ir.listing import format_seconds
 from autopar.ir.program import Builder, Program
-from autopar.passes.bucket_communication import bucketed, choose_schedule
 from autopar.passes.context import Context, Decision
-from autopar.passes.offload import leanest_paging
+from autopar.passes.declaration import compiler_pass
 
 _SUBJECT = "hidden behind compute"
 _REACH = 48
 """How many nodes are searched on either side."""
 
 
+@compiler_pass(after="recompute", settles={"order": "group"})
 def overlap(program: Program, context: Context) -> Program:
-    if program.mesh.tp == 1 or not program.is_traced:
+    if program.mesh.size("tp") == 1 or not program.is_traced or context.is_trial:
         return program
-    # The buckets are chosen first, so that neither this pass nor recompute changes how gradients are summed.
-    schedule = context.settled.schedule or program.schedule or choose_schedule(program, program, context.for_later())
-    program = replace(program, schedule=schedule)
+    program = replace(program, extremes=program.extremes or (program, program))
     if (agreed := context.settled.order) is not None:
         nodes = {node.name: node for node in program.nodes}
         return _in_order(program, map(nodes.__getitem__, agreed)) if agreed and nodes.keys() == {*agreed} else program
-    moved = reordered(program, context)
-    if (
-        context.costs.profile(leanest_paging(bucketed(moved, schedule), context.strategy)).peak_bytes
-        > context.budget_bytes
-    ):
+    moved = _reordered(program, context)
+    if context.profile(moved).peak_bytes > context.budget_bytes:
         context.decisions[-1] = Decision(_SUBJECT, "nothing, since the budget has no room")
         return program
     return moved
 
 
-def reordered(program: Program, context: Context) -> Program:
+def _reordered(program: Program, context: Context) -> Program:
     starts = [node for node in program.nodes if node.target in ops.STARTS]
     order, costs, total, hidden = list(program.nodes), context.costs, 0.0, 0.0
     position = 0
@@ -76,7 +71,7 @@ def _in_order(program: Program, order: Iterable[fx.Node]) -> Program:
 
 def _may_cross(node: fx.Node, start: fx.Node) -> bool:
     """Random ops are seeded one by one, so they may. The program's own ops keep their place."""
-    is_own = node.op == "placeholder" or node.target.__module__ == ops.__name__
+    is_own = node.op == "placeholder" or ops.is_abstract(node)
     is_free = not is_own and not ops.defined_sizes(node)
     return is_free and facts(node).phase == facts(start).phase
 

@@ -20,11 +20,13 @@ from autopar.ir import ops
 from autopar.ir.facts import Phase, TensorType, facts
 from autopar.ir.program import Builder, Program
 from autopar.passes.context import Context
+from autopar.passes.declaration import compiler_pass
 from autopar.strategy import compute_dtype
 
 aten = torch.ops.aten
 
 
+@compiler_pass(after="capture", is_local=True)
 def precision(program: Program, context: Context) -> Program:
     low = compute_dtype(context.strategy)
     if low is None:

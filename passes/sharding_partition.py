@@ -4,21 +4,22 @@ Before:  w0 w1 w2 w3 w4, all on every rank
 After:   [w0 w1] on rank 0; [w2 w3 w4] on rank 1          whole tensors
          [w0 w1 w2] [w3 w4], each cut into equal shares   "even"
 
-Afterwards every parameter is in exactly one segment. The graph is unchanged except for the parameters' layout.
+Afterwards every parameter is in exactly one segment. The graph is unchanged.
 """
 
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate, groupby
 
-from autopar.ir.collectives import gather_of, reduction_of
-from autopar.ir.facts import facts
+from autopar.ir.collectives import Collective
 from autopar.ir.listing import format_bytes
-from autopar.ir.program import Builder, Program
+from autopar.ir.program import Program
 from autopar.ir.sharding import EVERYONE, Partition, Segment, pack
 from autopar.passes.bucket_sizes import candidate_sizes, runs_within
 from autopar.passes.context import Context
+from autopar.passes.declaration import compiler_pass
 from autopar.passes.offload.chunks import in_chunks, tier_of
 from autopar.strategy import setting
 
@@ -26,60 +27,60 @@ UNBALANCED = 1.1
 """The heaviest rank's load over the mean, above which whole tensors balance badly."""
 
 
+@compiler_pass(
+    after="pipeline_split",
+    needs=("splits", "cut"),
+    settles={"partition": "model"},
+    reports={"zero": "ZeRO stage", "chunks": "chunks cut to"},
+)
 def sharding_partition(program: Program, context: Context) -> Program:
-    partition = context.settled.partition or in_chunks(choose_partition(program, context), program, context)
-    partition = replace(
-        partition, segments=tuple(replace(each, bucket=program.refit(each.bucket)) for each in partition.segments)
-    )
-    builder = Builder()
-    for node in program.nodes:
-        origin = facts(node).origin
-        if origin and origin.kind == "parameter" and partition.places[origin.index][0].stage == 3:
-            builder.copy(node, dp="split")
-        else:
-            builder.copy(node)
-    return replace(program, graph=builder.graph, partition=partition)
+    partition = context.settled.partition or in_chunks(_choose(program, context), program, context)
+    if program.mesh.index("tp", program.rank):
+        segments = tuple(replace(each, bucket=program.refit(each.bucket)) for each in partition.segments)
+        partition = replace(partition, segments=segments)
+    return replace(program, partition=partition)
 
 
-def choose_partition(program: Program, context: Context, explain: bool = True) -> Partition:
+def _choose(program: Program, context: Context) -> Partition:
+    """Whole tensors spare any optimizer a gather, so they are cut only to lighten the heaviest rank by a tenth."""
     kind = context.strategy.partition
-    kinds = ["construction", "even"] if kind == "auto" else [kind]
-    if program.mesh.shard == 1:
-        return _whole(program, context, kinds[0])
-    partition = _even(program, context) if kind == "even" else _whole(program, context, kinds[0])
-    if kind == "auto" and partition.imbalance > UNBALANCED:
-        owners = tuple(partition.places[index][0].bucket.owner for index in range(len(program.parameters)))
-        partition = replace(_even(program, context), uncut_owners=owners)
-    if not explain:
-        return partition
-    baselines = [_whole(program, context, each) for each in ("construction", "greedy") if each != partition.kind]
-    context.record("partition", _summary(partition), "; ".join(map(_summary, baselines)))
+    if program.mesh.size("shard") == 1:
+        return _whole(program, context, "construction" if kind == "auto" else kind)
+    kinds = dict.fromkeys(("construction" if kind in ("auto", "even") else kind, "construction", "greedy"))
+    wholes = {each: _whole(program, context, each) for each in kinds}
+    shares = {each.kind: each.imbalance for each in wholes.values()} | {"even": 1.0}
+    if kind == "auto":
+        kind = "construction" if shares["construction"] <= UNBALANCED * shares["even"] else "even"
+    partition = _even(program, context) if kind == "even" else wholes[kind]
+    if kind == "even" and context.strategy.partition == "auto":
+        places = wholes["construction"].places
+        partition = replace(partition, uncut_owners=tuple(places[each][0].bucket.owner for each in sorted(places)))
+    mean_bytes = sum(_loads(program, context)) / (program.mesh.size("shard") * program.mesh.size("pp"))
+    weighed = "; ".join(f"{name} {format_bytes(share * mean_bytes)}" for name, share in shares.items())
+    summary = f"{kind}, {len(partition.segments)} segments, heaviest rank {partition.imbalance:.2f} x the mean"
+    context.record("partition", summary, f"its sharded state: {weighed}")
     return partition
 
 
-def _summary(partition: Partition) -> str:
-    return f"{partition.kind}, {len(partition.segments)} segments, heaviest rank {partition.imbalance:.2f} x the mean"
-
-
-def _stages(program: Program, context: Context) -> list[int]:
-    stages = (setting(context.strategy, "zero", each.name.rpartition(".")[0])[0] for each in program.parameters)
-    return [stage if program.mesh.shard > 1 else 0 for stage in stages]
+def _zeros(program: Program, context: Context) -> list[int]:
+    zeros = (setting(context.strategy, "zero", each.name.rpartition(".")[0])[0] for each in program.parameters)
+    return [zero if program.mesh.size("shard") > 1 else 0 for zero in zeros]
 
 
 def _loads(program: Program, context: Context) -> list[int]:
     """The bytes that owning each parameter adds to a rank."""
     loads = []
-    for parameter, stage in zip(program.parameters, _stages(program, context), strict=True):
+    for parameter, zero in zip(program.parameters, _zeros(program, context), strict=True):
         state = context.costs.optimizer.state_numel(parameter.shape) * parameter.dtype.itemsize
         # A frozen weight counts a little, so that it too is spread in case it is unfrozen later.
-        frozen = parameter.nbytes if stage == 3 else parameter.nbytes >> 16
-        loads.append(frozen * (stage == 3) + parameter.nbytes + state if parameter.trainable else frozen)
-        loads[-1] *= stage > 0
+        frozen = parameter.nbytes if zero == 3 else parameter.nbytes >> 16
+        loads.append(frozen * (zero == 3) + parameter.nbytes + state if parameter.trainable else frozen)
+        loads[-1] *= zero > 0
     return loads
 
 
 def _whole(program: Program, context: Context, kind: str) -> Partition:
-    ranks = program.mesh.shard
+    ranks = program.mesh.size("shard")
     order = first_use_order(program) if kind == "use" else list(range(len(program.parameters)))
     loads = _loads(program, context)
     held: dict[int, list[int]] = {}
@@ -96,9 +97,9 @@ def _whole(program: Program, context: Context, kind: str) -> Partition:
             totals[owners.setdefault(index, owner)] += loads[index]
         imbalance = max(imbalance, max(totals) * ranks / (sum(totals) or 1))
     segments = [
-        _segment(program, list(run), stage, owner)
-        for stage, alike in _alike(program, context, order)
-        for owner, run in (groupby(alike, owners.__getitem__) if stage else [(EVERYONE, iter(alike))])
+        _segment(program, list(run), zero, owner)
+        for zero, alike in _alike(program, context, order)
+        for owner, run in (groupby(alike, owners.__getitem__) if zero else [(EVERYONE, iter(alike))])
     ]
     return Partition(kind, tuple(segments), imbalance)
 
@@ -110,12 +111,14 @@ def _even(program: Program, context: Context) -> Partition:
 
     def segments(limit: int) -> tuple[Segment, ...]:
         return tuple(
-            _segment(program, run, stage, None) for stage, alike in groups for run in runs_within(program, alike, limit)
+            _segment(program, run, zero, None) for zero, alike in groups for run in runs_within(program, alike, limit)
         )
 
     def seconds(limit: int) -> float:
-        calls = [of(segment.bucket) for segment in segments(limit) if segment.stage for of in (gather_of, reduction_of)]
-        return sum(context.costs.collective_seconds(call, program) for call in calls)
+        runs = (run for zero, alike in groups if zero for run in runs_within(program, alike, limit))
+        calls = Counter(sum(program.parameters[index].nbytes for index in run) for run in runs)
+        gathers = {Collective("all_gather", "shard", nbytes): count for nbytes, count in calls.items()}
+        return sum(2 * count * context.costs.collective_seconds(call, program) for call, count in gathers.items())
 
     sizes = candidate_sizes(program, context.strategy)
     limit = context.choose(
@@ -127,22 +130,22 @@ def _even(program: Program, context: Context) -> Partition:
 def _alike(program: Program, context: Context, order: Sequence[int]) -> Iterator[tuple[int, list[int]]]:
     """The parameters that can share a buffer, with their stage."""
     groups: dict[tuple[object, ...], list[int]] = {}
-    stages = _stages(program, context)
+    zeros = _zeros(program, context)
     for index in order:
         parameter = program.parameters[index]
         # The gradients of weights that tensor parallelism replicates may come last, and would hold up a mixed bucket.
-        kind = (stages[index], parameter.dtype, parameter.working_dtype, parameter.trainable, index in program.splits)
+        kind = (zeros[index], parameter.dtype, parameter.working_dtype, parameter.trainable, index in program.splits)
         groups.setdefault(
             (*kind, tier_of(program, context, index), program.cut and program.cut.homes[index]), []
         ).append(index)
-    return ((stages[group[0]], group) for group in groups.values())
+    return ((zeros[group[0]], group) for group in groups.values())
 
 
-def _segment(program: Program, run: list[int], stage: int, owner: int | None) -> Segment:
+def _segment(program: Program, run: list[int], zero: int, owner: int | None) -> Segment:
     numels = {index: program.parameters[index].numel for index in run}
     first = program.parameters[run[0]]
     return Segment(
-        pack(numels, first.dtype, owner if stage else EVERYONE, program.mesh.shard), stage, first.working_dtype
+        pack(numels, first.dtype, owner if zero else EVERYONE, program.mesh.size("shard")), zero, first.working_dtype
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from autopar.torch_private import FakeTensor, FakeTensorMode, fake_like, raw_expression
+from autopar.torch_private import FakeTensor, FakeTensorMode, fake_like, is_mutating, raw_expression
 
 _PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
 
@@ -50,7 +50,7 @@ class FakeOps:
         if func is torch.ops.prim.device.default and isinstance(args[0], FakeTensor):
             return args[0].fake_device
         try:
-            if func.namespace != "aten" or func._schema.is_mutable:
+            if func.namespace != "aten" or is_mutating(func):
                 raise _Unrepeatable
             key = (func, _key(args), _key(list(kwargs.items())), torch.get_default_dtype())
         except _Unrepeatable:

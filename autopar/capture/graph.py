@@ -55,12 +55,12 @@ def build_graph(
             inputs = [facts(each) for each in node.all_input_nodes]
             feeds = known.feeds.union(*(each.feeds for each in inputs))
             draw = draws.setdefault(record.draw or 0, len(draws) + 1) if ops.is_random(node) else None
-            node.meta["facts"] = replace(known, feeds=feeds, dp=_layout(node, inputs), draw=draw)
+            node.meta["facts"] = known.laid_out("dp", _layout(node, inputs), feeds=feeds, draw=draw)
             if draw and _repeats(node, drawn.setdefault(draw, node)):
                 nodes[record] = drawn[draw]
     for sink in builder.graph.find_nodes(op="call_function", target=ops.gradient):
         source = ops.operand(sink)
-        source.meta["facts"] = replace(facts(source), dp="partial") if source.op != "placeholder" else facts(source)
+        source.meta["facts"] = facts(source).laid_out("dp", "partial") if source.op != "placeholder" else facts(source)
     _drop_unused_reads(builder.finish())
     return builder.finish()
 
@@ -91,4 +91,4 @@ def _drop_unused_reads(graph: fx.Graph) -> None:
 
 
 def _layout(node: fx.Node, inputs: list[Facts]) -> Layout:
-    return "split" if any(each.dp != "replicated" for each in inputs) or ops.is_random(node) else "replicated"
+    return "split" if any(each.layout("dp") != "replicated" for each in inputs) or ops.is_random(node) else "replicated"

@@ -335,7 +335,7 @@ class _Attempt:
         if isinstance(real, nn.Parameter):
             fake = nn.Parameter(fake, real.requires_grad)
         module = name.rpartition(".")[0]
-        record = self.recorder.placeholder(fake, Facts(module=module, dp=layout, origin=origin))
+        record = self.recorder.placeholder(fake, Facts(module=module, layouts={"dp": layout}, origin=origin))
         if origin.kind == "tensor" and type(real) is torch.Tensor and not real.is_meta:
             self.recorder.known.add_input(record)
         self.names[origin] = name.replace(".", "_")
@@ -398,7 +398,7 @@ class _Attempt:
             origin = Origin("tangent", index)
             self.names[origin] = f"tangent_{index}"
             recorder.placeholder(
-                tangents[-1], Facts(phase="backward", dp="split", origin=origin, feeds=frozenset({index}))
+                tangents[-1], Facts(phase="backward", layouts={"dp": "split"}, origin=origin, feeds=frozenset({index}))
             )
         custom = [
             node

@@ -7,7 +7,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from autopar.checkpoint.background import PendingSave
-from autopar.parallel_module import ParallelModule
+from autopar.module.parallel_module import ParallelModule
 
 
 def save(

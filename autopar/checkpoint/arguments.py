@@ -8,9 +8,9 @@ from typing import Any
 from torch.optim import Optimizer
 
 from autopar.errors import CheckpointError
-from autopar.parallel_module import ParallelModule
-from autopar.runtime.optimizer_hooks import is_compiled
-from autopar.runtime.weights import RETIRED, Weights
+from autopar.module.parallel_module import ParallelModule
+from autopar.runtime.optimizer.hooks import is_compiled
+from autopar.runtime.state.weights import RETIRED, Weights
 
 
 def weights_of(model: Any, caller: str) -> Weights:

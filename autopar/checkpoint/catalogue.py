@@ -15,7 +15,7 @@ import torch
 from autopar.checkpoint import manifest
 from autopar.checkpoint.pieces import Piece
 from autopar.checkpoint.values import DTYPES
-from autopar.runtime.world import World
+from autopar.runtime.comm.world import World
 
 Chunk = dict[str, Any]
 

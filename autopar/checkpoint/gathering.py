@@ -9,7 +9,7 @@ from autopar.checkpoint.optimizer_state import describe_optimizer, merge_entries
 from autopar.checkpoint.pieces import Part, box
 from autopar.checkpoint.values import decode
 from autopar.errors import CheckpointError
-from autopar.runtime.offload_store import release
+from autopar.runtime.offload.store import release
 
 _CALLER = "full_optimizer_state_dict"
 _Share = tuple[dict[str, Any], dict[str, Any]]

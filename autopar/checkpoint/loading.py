@@ -17,7 +17,7 @@ from autopar.checkpoint.saving import tensor_key
 from autopar.checkpoint.transfer import Reads
 from autopar.checkpoint.values import decode, dtype_name, encode
 from autopar.errors import CheckpointError
-from autopar.runtime.sharded_tensor import Shard, ShardedTensor
+from autopar.runtime.state.sharded_tensor import Shard, ShardedTensor
 
 _ACTIVITY = "in autopar.load"
 _SAME_MODEL = "Build the model as it was built for that checkpoint."
@@ -113,7 +113,7 @@ class _Load:
 
     def _exchanged(self) -> frozenset[int]:
         """The parameters that every rank stores and one owns. Their owners read them, and send them to the others."""
-        segments = (each for each in self._weights.partition.segments if each.stage and not each.shards_masters)
+        segments = (each for each in self._weights.partition.segments if each.zero and not each.shards_masters)
         return frozenset(index for each in segments for index in each.bucket.parameters)
 
     def _request_weights(self, is_rehearsal: bool) -> None:

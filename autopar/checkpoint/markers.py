@@ -18,7 +18,7 @@ from typing import Any
 from autopar.checkpoint import folder, manifest
 from autopar.checkpoint.manifest import FileRecord
 from autopar.errors import CheckpointError, OutOfStepError
-from autopar.runtime.world import World
+from autopar.runtime.comm.world import World
 
 _LONGEST_PAUSE_SECONDS = 0.5
 

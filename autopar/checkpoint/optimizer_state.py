@@ -17,13 +17,13 @@ from autopar.checkpoint.pieces import Part, is_writer, placed_part, whole_part
 from autopar.checkpoint.transfer import Reads
 from autopar.checkpoint.values import decode, encode
 from autopar.errors import CheckpointError
-from autopar.runtime.meeting import local_state_dicts
-from autopar.runtime.offload_store import Store
-from autopar.runtime.optimizer_hooks import layout_of, settle_state
-from autopar.runtime.optimizer_layout import empty_tensors, holds_state, outside_placement
-from autopar.runtime.optimizer_state_dict import STAMP
-from autopar.runtime.placement import Placement
-from autopar.runtime.weights import Weights
+from autopar.runtime.comm.meeting import local_state_dicts
+from autopar.runtime.offload.store import Store
+from autopar.runtime.optimizer.hooks import layout_of, settle_state
+from autopar.runtime.optimizer.layout import empty_tensors, holds_state, outside_placement
+from autopar.runtime.optimizer.state_dict import STAMP
+from autopar.runtime.state.placement import Placement
+from autopar.runtime.state.weights import Weights
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from autopar.ir.split import Split
-from autopar.runtime.placement import Placement
+from autopar.runtime.state.placement import Placement
 
 Shape = tuple[int, ...]
 
@@ -92,7 +92,7 @@ def _boxes(shape: Shape, start: int, stop: int) -> Iterator[tuple[Shape, Shape]]
 
 def _unsplit(piece: Piece, placement: Placement, split: Split) -> Iterator[Piece]:
     """From a box of the tensor-parallel slice to boxes of the whole: one for each of Q, K and V, say."""
-    dim, place = split.dim, (placement.world.index("tp"), placement.world.mesh.tp)
+    dim, place = split.dim, (placement.world.index("tp"), placement.world.mesh.size("tp"))
     low, high = piece.offsets[dim], piece.offsets[dim] + piece.view.shape[dim]
     in_whole = in_slice = 0
     for size in (split.parts or (placement.shape[dim] // split.outer,)) * split.outer:

@@ -11,8 +11,8 @@ from autopar.checkpoint.pieces import Part, raw_bytes, whole_part, written_part
 from autopar.checkpoint.values import encode
 from autopar.errors import CheckpointError
 from autopar.ir.mesh import Mesh
-from autopar.runtime.sharded_tensor import ShardedTensor, ShardedView
-from autopar.runtime.world import World
+from autopar.runtime.comm.world import World
+from autopar.runtime.state.sharded_tensor import ShardedTensor, ShardedView
 
 
 def fingerprint(value: Any, key: str) -> str:
@@ -52,7 +52,7 @@ def describe_own_value(value: Any, key: str, rank: int, parts: dict[str, Part]) 
 
 
 def describe_layout(mesh: Mesh) -> dict[str, int]:
-    return {"pp": mesh.pp, "dp": mesh.size("dp"), "tp": mesh.tp}
+    return {"pp": mesh.size("pp"), "dp": mesh.size("dp"), "tp": mesh.size("tp")}
 
 
 class Heritage:

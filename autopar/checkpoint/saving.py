@@ -20,7 +20,7 @@ from autopar.checkpoint.randomness import streams
 from autopar.checkpoint.rank_values import describe_first_value, describe_layout, describe_own_value, fingerprint
 from autopar.checkpoint.transfer import write_parts
 from autopar.errors import AutoparError, CheckpointError, OutOfStepError
-from autopar.runtime.offload_store import release
+from autopar.runtime.offload.store import release
 
 _ACTIVITY = "in autopar.save"
 _Place = tuple[str, str]
@@ -137,7 +137,7 @@ class _Save:
         contents: dict[str, Any] = {
             "rehearsal": world.is_rehearsal,
             "layout": describe_layout(world.mesh),
-            "shard_size": world.mesh.shard,
+            "shard_size": world.mesh.size("shard"),
             "parameters": {name: tensor_key("parameters", described[index].name) for name, index in indices.items()},
             "optimizers": summary.optimizers,
             **{section: {} for section in manifest.VALUE_SECTIONS},

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from autopar.runtime.weights import Weights
+from autopar.runtime.state.weights import Weights
 
 
 def parameter_indices(model: nn.Module, weights: Weights) -> dict[str, int]:

@@ -24,7 +24,7 @@ from autopar.checkpoint import manifest
 from autopar.checkpoint.catalogue import Catalogue, Chunk
 from autopar.checkpoint.pieces import Piece, box, raw_bytes
 from autopar.checkpoint.values import dtype_name
-from autopar.runtime.offload_store import release
+from autopar.runtime.offload.store import release
 
 
 class _OneRank:

@@ -26,8 +26,8 @@ from autopar.checkpoint import folder, manifest
 from autopar.checkpoint.catalogue import Catalogue
 from autopar.checkpoint.pieces import Part, Piece, bounded, box, placed_part, whole_part
 from autopar.checkpoint.storage import ChunkReader, ChunkWriter, read_chunk
-from autopar.runtime.offload_store import release
-from autopar.runtime.placement import Placement
+from autopar.runtime.offload.store import release
+from autopar.runtime.state.placement import Placement
 
 CHUNK_BYTES = 16 * 2**20
 """A chunk is copied and checked whole, so this bounds the memory that a transfer adds."""

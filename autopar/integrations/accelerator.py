@@ -9,7 +9,8 @@ from accelerate.data_loader import prepare_data_loader
 from accelerate.utils import recursively_apply
 from torch.utils.data import DataLoader
 
-from autopar.parallel_module import ParallelModule
+from autopar.module.parallel_module import ParallelModule
+from autopar.transformers_private import is_prepared
 
 
 class Accelerator(accelerate.Accelerator):
@@ -24,7 +25,7 @@ class Accelerator(accelerate.Accelerator):
     def prepare_data_loader(
         self, data_loader: DataLoader, device_placement: bool | None = None, slice_fn_for_dispatch: Any = None
     ) -> DataLoader:
-        if self._tp == 1 or getattr(data_loader, "_is_accelerate_prepared", False):
+        if self._tp == 1 or is_prepared(data_loader):
             return super().prepare_data_loader(data_loader, device_placement, slice_fn_for_dispatch)
         dp_rank, seeding = self.process_index // self._tp, data_loader.worker_init_fn
         if isinstance(seeding, partial) and "rank" in seeding.keywords:

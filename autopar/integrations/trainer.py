@@ -24,7 +24,7 @@ from autopar.integrations.accelerator import Accelerator
 from autopar.integrations.arguments import check_arguments, with_optimizer, with_precision
 from autopar.loading.deferred import has_no_memory
 from autopar.loading.libraries import is_peft, is_transformers
-from autopar.parallel_module import ParallelModule
+from autopar.module.parallel_module import ParallelModule
 from autopar.strategy import as_strategy
 
 _STATE_FOLDER = "autopar"

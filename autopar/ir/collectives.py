@@ -7,7 +7,7 @@ from torch import fx
 
 from autopar.ir import ops
 from autopar.ir.facts import Size, facts
-from autopar.ir.mesh import Axis, Mesh
+from autopar.ir.mesh import SPLITTING_AXES, Axis, Mesh
 from autopar.ir.program import Program
 from autopar.ir.sharding import Bucket
 
@@ -32,7 +32,7 @@ def reduction_of(bucket: Bucket) -> Collective:
 
 
 def replica_sum_of(bucket: Bucket, mesh: Mesh, rank: int) -> Collective:
-    share = bucket.share(mesh.index("shard", rank), mesh.shard)
+    share = bucket.share(*mesh.place("shard", rank))
     return Collective("all_reduce", bucket.replica_axis, len(share) * bucket.dtype.itemsize)
 
 
@@ -40,7 +40,7 @@ def collective(program: Program, start: fx.Node, rank: int) -> Collective:
     """What `rank` contributes to a start node. One of no bytes is skipped by its whole group."""
     if start.target not in ops.BUCKET_STARTS:
         whole = start if start.target is ops.start_all_gather else ops.operand(start)
-        return Collective(ops.name_of(start).removeprefix("start_"), "tp", facts(whole).value.nbytes)  # type: ignore[arg-type]
+        return Collective(ops.name_of(start).removeprefix("start_"), ops.axis_of(start), facts(whole).value.nbytes)  # type: ignore[arg-type]
     assert program.schedule
     if start.target is ops.start_gather:
         return gather_of(program.schedule.weights[ops.literal(start)])
@@ -55,5 +55,5 @@ def pairs_up(call: Collective, mesh: Mesh, backend: str) -> bool:
     large group, though, a root that talks to every peer is slower still and needs a buffer for each.
     """
     if call.kind == "all_reduce":
-        return backend == "gloo" and call.axis == "tp" and mesh.tp == 2
+        return backend == "gloo" and call.axis in SPLITTING_AXES and mesh.size(call.axis) == 2
     return backend == "gloo" and (call.root is None or mesh.size(call.axis) <= 4)

@@ -1,7 +1,8 @@
 """The typed facts that every node of a program carries."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, Literal, TypeAlias
 
@@ -9,13 +10,15 @@ import sympy
 import torch
 from torch import fx
 
+from autopar.ir.mesh import Axis
 from autopar.ir.split import Split
 
 Size: TypeAlias = int | sympy.Expr
-Phase: TypeAlias = Literal["forward", "backward", "update"]
-PHASES: tuple[Phase, ...] = ("forward", "backward", "update")
-Layout: TypeAlias = Literal["replicated", "split", "partial"]
-Placement: TypeAlias = Literal["replicated", "partial"] | Split
+Phase: TypeAlias = Literal["forward", "backward", "finish", "update"]
+"""`finish` follows a step's last backward, and `update` the optimizer."""
+PHASES: tuple[Phase, ...] = ("forward", "backward", "finish", "update")
+Layout: TypeAlias = Literal["replicated", "partial", "split"] | Split
+"""How the values on the ranks along an axis make up one. `"split"` is by samples or by owner, with no `Split`."""
 
 
 @lru_cache(maxsize=4096)
@@ -60,17 +63,36 @@ class Facts:
     """Path of the innermost module that ran the op, or whose op it differentiates."""
     source: str = ""
     """`file:line` in the model's code."""
-    dp: Layout = "replicated"
-    tp: Placement = "replicated"
+    layouts: Mapping[Axis, Layout] = field(default_factory=dict, hash=False)
+    """Along an axis that is not listed, the value is replicated."""
     origin: Origin | None = None
     draw: int | None = None
     """Numbers the random ops. Two nodes with one number draw the same values."""
     feeds: frozenset[int] = frozenset()
     """The results whose tangents the value depends on. Without any of them it is absent, which stands for zero."""
 
+    def layout(self, axis: Axis) -> Layout:
+        return self.layouts.get(axis, "replicated")
+
+    def laid_out(self, axis: Axis, layout: Layout, **changes: Any) -> "Facts":
+        return replace(self, layouts={**self.layouts, axis: layout}, **changes)
+
 
 def facts(node: fx.Node) -> Facts:
     return node.meta["facts"]
+
+
+def shape(node: Any) -> tuple[Any, ...]:
+    return facts(node).value.shape
+
+
+def is_tensor(argument: Any) -> bool:
+    return isinstance(argument, fx.Node) and isinstance(facts(argument).value, TensorType)
+
+
+def output_types(node: fx.Node) -> tuple[Any, ...]:
+    value = facts(node).value
+    return value if isinstance(value, tuple) else (value,)
 
 
 def tensor_types(value: Any) -> list[TensorType]:

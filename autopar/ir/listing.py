@@ -7,6 +7,7 @@ from torch import fx
 
 from autopar.ir import ops
 from autopar.ir.facts import PHASES, facts
+from autopar.ir.mesh import SPLITTING_AXES
 from autopar.ir.program import Program
 from autopar.ir.sharding import Bucket
 
@@ -24,15 +25,15 @@ def format_seconds(seconds: float) -> str:
 
 def listing(program: Program) -> str:
     mesh = program.mesh
-    lines = [f"rank {program.rank} of {mesh.world_size}: {mesh.replica} replicas x {mesh.shard} shards x tp {mesh.tp}"]
-    lines += [f"pipeline stage {program.stage}, on {mesh.pp} ranks"] if program.cut else []
+    lines = [f"rank {program.rank} of {mesh.world_size}: {mesh}"]
+    lines += [f"pipeline stage {program.stage}, on {mesh.size('pp')} ranks"] if program.cut else []
     lines += [f"{each.symbol} = {each.hint} in this trace" for each in program.symbols]
     if program.partition:
         lines += ["", f"partition ({program.partition.kind}):"]
         for number, segment in enumerate(program.partition.segments):
             if program.holds(segment.bucket.parameters[0]):
                 chunk = f"chunk {number} on {segment.offload}, " if segment.offload else ""
-                lines.append(f"  {chunk}stage {segment.stage}, {_bucket(program, segment.bucket)}")
+                lines.append(f"  {chunk}zero {segment.zero}, {_bucket(program, segment.bucket)}")
     if program.schedule:
         for title, buckets in (("weight", program.schedule.weights), ("gradient", program.schedule.gradients)):
             lines += ["", f"{title} buckets:"]
@@ -60,8 +61,9 @@ def _line(program: Program, node: fx.Node) -> str:
         if node.target in (*ops.WRITES, ops.weight, ops.chunk_weight):
             arguments[-1] = program.parameters[ops.literal(node)].name
         call = f"{ops.name_of(node)}({', '.join(arguments)})"
-    tp = f", tp {known.tp}" if program.mesh.tp > 1 else ""
-    head = node.name if known.value is None else f"{node.name}: {_argument(known.value)} {{dp {known.dp}{tp}}}"
+    axes = ("dp", *(axis for axis in SPLITTING_AXES if program.mesh.size(axis) > 1))
+    layouts = ", ".join(f"{axis} {known.layout(axis)}" for axis in axes)  # type: ignore[arg-type]
+    head = node.name if known.value is None else f"{node.name}: {_argument(known.value)} {{{layouts}}}"
     where = " ".join(filter(None, (known.module, known.source.rpartition("/")[2])))
     return f"{head} = {call}" + (f"  # {where}" if where else "")
 

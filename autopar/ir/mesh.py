@@ -1,42 +1,41 @@
-"""The arrangement of ranks, as plain numbers: no process group is needed to compile for one."""
+"""The arrangement of ranks along named axes, as plain numbers: no process group is needed to compile for one."""
 
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, TypeAlias
+from typing import Literal, Self, TypeAlias
 
-Axis: TypeAlias = Literal["pp", "dp", "replica", "shard", "tp", "stage"]
-_NESTING: tuple[Axis, ...] = ("pp", "replica", "shard", "tp")
-_MERGED: dict[Axis, tuple[Axis, ...]] = {"dp": ("replica", "shard"), "stage": ("replica", "shard", "tp")}
+Axis: TypeAlias = Literal["pp", "replica", "shard", "tp", "dp", "stage"]
+AXES: tuple[Axis, ...] = ("pp", "replica", "shard", "tp")
+"""From the outermost to the one along which ranks are neighbours. State is sharded along `shard`."""
+PRODUCTS: dict[Axis, tuple[Axis, ...]] = {"dp": ("replica", "shard"), "stage": AXES[1:]}
+"""Runs of axes that serve as one. `stage` is the ranks that run the same stages of a pipeline."""
+USER_AXES: tuple[Axis, ...] = ("pp", "dp", "tp")
+"""Those of a `Strategy` and of a `DeviceMesh`."""
+SPLITTING_AXES: tuple[Axis, ...] = ("tp",)
+"""Those whose ranks divide one graph's tensors among them."""
 
 
 @dataclass(frozen=True)
 class Mesh:
-    """A grid of ranks. `dp` is `replica` by `shard`: state is sharded along the one and copied along the other.
+    sizes: tuple[int, ...] = (1,) * len(AXES)
 
-    `stage` is `dp` by `tp`: the ranks that run the same part of a pipeline.
-    """
-
-    replica: int = 1
-    shard: int = 1
-    tp: int = 1
-    pp: int = 1
+    @classmethod
+    def of(cls, **sizes: int) -> Self:
+        return cls(tuple(sizes.get(axis, 1) for axis in AXES))
 
     @property
     def world_size(self) -> int:
-        return self.replica * self.shard * self.tp * self.pp
+        return math.prod(self.sizes)
 
     @cached_property
     def _extents(self) -> dict[Axis, tuple[int, int]]:
         """Each axis's size and stride. A step asks for them several times per bucket."""
         extents = {}
-        for axis in (*_NESTING, *_MERGED):
-            parts = _MERGED.get(axis, (axis,))
-            inner = _NESTING[_NESTING.index(parts[-1]) + 1 :]
-            extents[axis] = (
-                math.prod(getattr(self, each) for each in parts),
-                math.prod(getattr(self, each) for each in inner),
-            )
+        for axis in (*AXES, *PRODUCTS):
+            parts = PRODUCTS.get(axis, (axis,))
+            first, stop = AXES.index(parts[0]), AXES.index(parts[-1]) + 1
+            extents[axis] = (math.prod(self.sizes[first:stop]), math.prod(self.sizes[stop:]))
         return extents
 
     def size(self, axis: Axis) -> int:
@@ -49,8 +48,15 @@ class Mesh:
     def index(self, axis: Axis, rank: int) -> int:
         return rank // self.stride(axis) % self.size(axis)
 
+    def place(self, axis: Axis, rank: int) -> tuple[int, int]:
+        """The rank's index along `axis`, and the size of that axis."""
+        return self.index(axis, rank), self.size(axis)
+
     def group(self, axis: Axis, rank: int) -> range:
         """The ranks that differ from `rank` only along `axis`."""
         stride = self.stride(axis)
         first = rank - self.index(axis, rank) * stride
         return range(first, first + self.size(axis) * stride, stride)
+
+    def __str__(self) -> str:
+        return " x ".join(f"{axis} {size}" for axis, size in zip(AXES, self.sizes, strict=True))

@@ -1,4 +1,7 @@
-"""The ops that a program has besides ATen's. They are abstract: the runtime lowers each when it emits a graph."""
+"""The ops that a program has besides ATen's. They are abstract: the runtime lowers each when it emits a graph.
+
+Each that talks to other ranks names its mesh axis in the keyword `axis`.
+"""
 
 import operator
 from collections.abc import Callable, Iterator
@@ -9,50 +12,76 @@ import torch
 from torch import fx
 
 from autopar.ir.facts import TensorType, facts
+from autopar.ir.mesh import Axis
+from autopar.torch_private import declared_arguments
+
+_ABSTRACT: set[Callable[..., Any]] = set()
+EFFECTS: set[Callable[..., Any]] = set()
+"""The abstract ops that run although nothing reads them."""
+_VIEWS: set[Callable[..., Any]] = {operator.getitem, torch.ops.aten._unsafe_view.default}
 
 
-def _op(name: str, doc: str) -> Callable[..., Any]:
-    def abstract(*args: Any) -> Any:
+def _op(name: str, doc: str, *traits: set[Callable[..., Any]]) -> Callable[..., Any]:
+    def abstract(*args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f"{name} only runs in an emitted graph")
 
     abstract.__name__ = abstract.__qualname__ = name
     abstract.__doc__ = doc
+    for members in (_ABSTRACT, *traits):
+        members.add(abstract)
     return abstract
 
 
-result = _op("result", "(value, index): hand a value to the caller.")
-split_result = _op("split_result", "(part, shape, split, index): the same, gathered only if the caller reads it.")
-lazy_result = _op("lazy_result", "(left, right, bias, shape, dtype, index): the same for a product, made if read.")
-write_back = _op("write_back", "(tensor, value): the model's in-place update of a buffer or an input.")
-input_gradient = _op("input_gradient", "(value, tensor index): the gradient of a tensor that is not a parameter.")
-gradient = _op("gradient", "(value, parameter): this rank's gradient, before it is given a bucket.")
+result = _op("result", "(value, index): hand a value to the caller.", EFFECTS)
+split_result = _op(
+    "split_result", "(part, shape, split, index): the same, gathered only if the caller reads it.", EFFECTS
+)
+lazy_result = _op(
+    "lazy_result", "(left, right, bias, shape, dtype, index): the same for a product, made if read.", EFFECTS
+)
+write_back = _op("write_back", "(tensor, value): the model's in-place update of a buffer or an input.", EFFECTS)
+input_gradient = _op(
+    "input_gradient", "(value, tensor index): the gradient of a tensor that is not a parameter.", EFFECTS
+)
+gradient = _op("gradient", "(value, parameter): this rank's gradient, before it is given a bucket.", EFFECTS)
 
-send = _op("send", "(value, name): hand a value to the next pipeline stage, or in backward to the one before.")
-receive = _op("receive", "(name): what the neighbouring stage has sent under that name.")
+send = _op("send", "(value, name): hand a value to the next pipeline stage, or in backward to the one before.", EFFECTS)
+receive = _op("receive", "(name): what the neighbouring stage has sent under that name.", EFFECTS)
+sum_over_stages = _op(
+    "sum_over_stages", "(parameter): add up the gradient of a weight that several stages hold.", EFFECTS
+)
 
 stored_weights = _op("stored_weights", "(bucket): what this rank stores of a weight bucket, flat.")
-weight = _op("weight", "(flat, bucket, parameter): a parameter as a view of its gathered bucket.")
-keep_weights = _op("keep_weights", "(flat, bucket): make exchanged weights the parameters' values.")
+weight = _op("weight", "(flat, bucket, parameter): a parameter as a view of its gathered bucket.", _VIEWS)
+keep_weights = _op("keep_weights", "(flat, bucket): make exchanged weights the parameters' values.", EFFECTS)
 open_bucket = _op("open_bucket", "(bucket): a flat gradient buffer that holds what has accumulated so far.")
-write_gradient = _op("write_gradient", "(flat, value, parameter): add this rank's share of the mean to its slot.")
-write_product = _op("write_product", "(flat, left, right, flip, parameter): the same for `left @ right`, in place.")
-adopt_gradient = _op("adopt_gradient", "(value, bucket, parameter): open a bucket of one gradient in its own storage.")
-keep_gradients = _op("keep_gradients", "(share, bucket): make reduced gradients the parameters' `.grad`.")
-defer_gradients = _op("defer_gradients", "(flat, bucket): keep unreduced gradients for a later backward.")
+write_gradient = _op(
+    "write_gradient", "(flat, value, parameter): add this rank's share of the mean to its slot.", EFFECTS
+)
+write_product = _op(
+    "write_product", "(flat, left, right, flip, parameter): the same for `left @ right`, in place.", EFFECTS
+)
+adopt_gradient = _op(
+    "adopt_gradient", "(value, bucket, parameter): open a bucket of one gradient in its own storage.", EFFECTS
+)
+keep_gradients = _op("keep_gradients", "(share, bucket): make reduced gradients the parameters' `.grad`.", EFFECTS)
+defer_gradients = _op("defer_gradients", "(flat, bucket): keep unreduced gradients for a later backward.", EFFECTS)
 
 start_fetch = _op("start_fetch", "(chunk): start bringing an offloaded chunk's weights to the device, flat.")
 start_fetch_input = _op("start_fetch_input", "(evicted, tier): the same for a saved block input.")
-fetched = _op("fetched", "(start): the fetch's result.")
-chunk_weight = _op("chunk_weight", "(flat, start, stop, shape, parameter): a parameter as a view of its chunk.")
-evict = _op("evict", "(fetched, tier): give up a fetched tensor, which is unchanged.")
+fetched = _op("fetched", "(start): the fetch's result.", _VIEWS)
+chunk_weight = _op("chunk_weight", "(flat, start, stop, shape, parameter): a parameter as a view of its chunk.", _VIEWS)
+evict = _op("evict", "(fetched, tier): give up a fetched tensor, which is unchanged.", EFFECTS)
 evict_input = _op("evict_input", "(value, tier): move a block input to the store until backward.")
-evict_gradients = _op("evict_gradients", "(share, bucket): `keep_gradients` into the store.")
+evict_gradients = _op("evict_gradients", "(share, bucket): `keep_gradients` into the store.", EFFECTS)
 fetch_weights = _op("fetch_weights", "(bucket): an offloaded weight bucket on the device, to be exchanged.")
-evict_weights = _op("evict_weights", "(flat, bucket): `keep_weights` into the store.")
+evict_weights = _op("evict_weights", "(flat, bucket): `keep_weights` into the store.", EFFECTS)
 
-start_gather = _op("start_gather", "(stored, bucket): start sending a weight bucket from its owners to all.")
-start_reduce = _op("start_reduce", "(flat, bucket): start summing a gradient bucket onto its owners.")
-start_replica_sum = _op("start_replica_sum", "(share, bucket): start summing owned gradients over the replicas.")
+start_gather = _op("start_gather", "(stored, bucket): start sending a weight bucket from its owners to all.", EFFECTS)
+start_reduce = _op("start_reduce", "(flat, bucket): start summing a gradient bucket onto its owners.", EFFECTS)
+start_replica_sum = _op(
+    "start_replica_sum", "(share, bucket): start summing owned gradients over the replicas.", EFFECTS
+)
 start_all_reduce = _op("start_all_reduce", "(terms): start completing a partial sum over the tensor-parallel ranks.")
 start_all_gather = _op("start_all_gather", "(part, shape, split): start making a split tensor whole.")
 start_reduce_scatter = _op(
@@ -65,15 +94,35 @@ BUCKET_STARTS = frozenset({start_gather, start_reduce, start_replica_sum})
 STARTS = BUCKET_STARTS | {start_all_reduce, start_all_gather, start_reduce_scatter}
 RESULTS = (result, split_result, lazy_result)
 WRITES = (gradient, write_gradient, write_product, adopt_gradient)
-EFFECTS = BUCKET_STARTS | {*WRITES, *RESULTS, write_back, input_gradient, keep_weights, keep_gradients, defer_gradients}
-EFFECTS |= {send, receive}
-EFFECTS |= {evict, evict_gradients, evict_weights}
 KEEPS = (keep_gradients, evict_gradients)
+RESHAPES = frozenset({"view", "_unsafe_view", "reshape", "_reshape_alias", "squeeze", "unsqueeze"})
+REARRANGEMENTS = RESHAPES | {"t", "transpose", "permute", "expand"}
+"""The views that show every element of their operand."""
+NLL_LOSSES = ("nll_loss_forward", "nll_loss2d_forward")
+NLL_LOSS_BACKWARDS = ("nll_loss_backward", "nll_loss2d_backward")
+_FILLS = {"empty", "empty_strided", "zeros", "ones", "full", "scalar_tensor", "rand", "randn", "randint"}
 MEAN, SUM = 1, 2
 """The `reduction` argument of ATen's losses."""
 _DATA_DEPENDENT = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 STRICT_VIEWS = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
 _ASSERTIONS = {torch.ops.aten._assert_async, torch.ops.aten._linalg_check_errors}
+
+
+def is_abstract(node: fx.Node) -> bool:
+    return node.target in _ABSTRACT
+
+
+def axis_of(node: fx.Node) -> Axis:
+    return node.kwargs["axis"]  # type: ignore[return-value]
+
+
+def is_reshape(node: fx.Node) -> bool:
+    return name_of(node) in RESHAPES
+
+
+def is_fill(node: fx.Node) -> bool:
+    """Whether it reads no tensor's values, and treats all positions alike."""
+    return name_of(node).removeprefix("new_").removesuffix("_like") in _FILLS
 
 
 def is_random(node: fx.Node) -> bool:
@@ -124,9 +173,7 @@ def for_any_strides(target: Any) -> Any:
 
 def is_view(node: fx.Node) -> bool:
     """Whether the node's value lives in the storage of its first argument."""
-    if node.target in (operator.getitem, weight, fetched, chunk_weight, torch.ops.aten._unsafe_view.default):
-        return True
-    return getattr(node.target, "is_view", False)
+    return node.target in _VIEWS or getattr(node.target, "is_view", False)
 
 
 def is_alias(node: fx.Node) -> bool:
@@ -178,10 +225,10 @@ def storage_of(node: fx.Node) -> fx.Node:
 
 def argument(node: fx.Node, name: str, absent: Any = None) -> Any:
     """An ATen node's argument by its name in the schema, or `absent` if the op has none of that name."""
-    for position, declared in enumerate(node.target._schema.arguments):  # type: ignore[union-attr]
-        if declared.name == name:
-            return node.args[position] if position < len(node.args) else node.kwargs.get(name, declared.default_value)
-    return absent
+    if (declared := declared_arguments(node.target).get(name)) is None:
+        return absent
+    position, default = declared
+    return node.args[position] if position < len(node.args) else node.kwargs.get(name, default)
 
 
 def name_of(node: fx.Node) -> str:

@@ -1,8 +1,10 @@
 """One training step as one functional FX graph, and the way to rewrite it."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import takewhile
 from typing import Any
 
 import sympy
@@ -11,10 +13,11 @@ from torch import fx
 
 from autopar.ir import ops
 from autopar.ir.facts import Facts, Phase, facts
-from autopar.ir.mesh import Mesh
+from autopar.ir.mesh import Axis, Mesh
 from autopar.ir.pipeline import Cut
 from autopar.ir.sharding import Bucket, Partition, Schedule, pack
 from autopar.ir.split import Split, WeightSplit
+from autopar.torch_private import append_call
 
 
 @dataclass(frozen=True)
@@ -41,11 +44,11 @@ class Parameter:
         """The part that one tensor-parallel rank has."""
         return replace(self, shape=split.local_shape(self.shape, rank, ranks)) if split else self
 
-    @property
+    @cached_property
     def numel(self) -> int:
         return math.prod(self.shape)
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         return self.numel * self.dtype.itemsize
 
@@ -58,6 +61,14 @@ class Symbol:
     tensor: int
     dim: int
     hint: int
+
+
+@dataclass(frozen=True)
+class Repeat:
+    """A block of the graph, and how many of the model's it stands for."""
+
+    module: str
+    count: int
 
 
 @dataclass(frozen=True)
@@ -82,10 +93,16 @@ class Program:
     """Which of the rank's pipeline stages the graph is, or is to become."""
     blocks: Mapping[str, int] = field(default_factory=dict)
     """By node name, the repeated block that it belongs to. A stage may have too few of them to find them again."""
+    repeats: tuple[Repeat, ...] = ()
+    """Where the graph has fewer blocks than the model. Such a program is priced, and never run."""
+    absent: frozenset[int] = frozenset()
+    """The parameters of the blocks that it leaves out."""
     partition: Partition | None = None
     schedule: Schedule | None = None
     recomputed: frozenset[str] = frozenset()
     """The names of the nodes of forward that backward computes again."""
+    extremes: "tuple[Program, Program] | None" = None
+    """The step before anything was recomputed or reordered, and with all recomputed that any call of it may be."""
     order: tuple[str, ...] = ()
     """The names of the nodes, once they have been reordered for overlap."""
     fuses: bool = False
@@ -109,11 +126,13 @@ class Program:
 
     @property
     def stage(self) -> int:
-        return self.turn * self.mesh.pp + self.mesh.index("pp", self.rank)
+        return self.turn * self.mesh.size("pp") + self.mesh.index("pp", self.rank)
 
     def holders(self, parameter: int) -> tuple[int, ...]:
         """The places along the pipeline whose ranks have a parameter."""
-        return tuple(sorted({stage % self.mesh.pp for stage in self.cut.homes[parameter]})) if self.cut else (0,)
+        return (
+            tuple(sorted({stage % self.mesh.size("pp") for stage in self.cut.homes[parameter]})) if self.cut else (0,)
+        )
 
     def holds(self, parameter: int) -> bool:
         return not self.cut or self.mesh.index("pp", self.rank) in self.holders(parameter)
@@ -124,11 +143,13 @@ class Program:
 
     def refit(self, bucket: Bucket) -> Bucket:
         """A bucket that rank 0 laid out, for this rank's sizes. They differ where a split is uneven."""
+        if not self.mesh.index("tp", self.rank):
+            return bucket
         numels = {index: self.parameters[index].numel for index in bucket.parameters}
-        return pack(numels, bucket.dtype, bucket.owner, self.mesh.shard)
+        return pack(numels, bucket.dtype, bucket.owner, self.mesh.size("shard"))
 
     def phase(self, phase: Phase) -> list[fx.Node]:
-        return [node for node in self.nodes if facts(node).phase == phase]
+        return [node for node in self.graph.nodes if node.meta["facts"].phase == phase]
 
     def placeholders(self, kind: str) -> dict[int, fx.Node]:
         origins = ((facts(node).origin, node) for node in self.graph.find_nodes(op="placeholder"))
@@ -138,6 +159,17 @@ class Program:
         """The parameters whose values come from their segments, by placeholder."""
         weights = self.placeholders("parameter").items()
         return {node: index for index, node in weights if not self.parameters[index].needs_master}
+
+    def module_of(self, parameters: Sequence[int]) -> str:
+        """The innermost module of the graph that has all these parameters."""
+        if not self.absent.isdisjoint(parameters) or not all(each in self._modules for each in parameters):
+            return ""
+        levels = zip(*(self._modules[each] for each in parameters), strict=False)
+        return ".".join(names[0] for names in takewhile(lambda names: len(set(names)) == 1, levels))
+
+    @cached_property
+    def _modules(self) -> dict[int, list[str]]:
+        return {index: facts(node).module.split(".") for index, node in self.placeholders("parameter").items()}
 
     def calls(self, target: Callable[..., Any]) -> list[fx.Node]:
         return self.graph.find_nodes(op="call_function", target=target)
@@ -165,9 +197,15 @@ class Builder:
         name: str | None = None,
     ) -> fx.Node:
         name = name or target.__name__.partition(".")[0]
-        node = self.graph.create_node("call_function", target, args, dict(kwargs or {}), name=name)
+        node = append_call(self.graph, name, target, args, dict(kwargs or {}))
         node.meta["facts"] = known
         return node
+
+    def start(
+        self, target: Callable[..., Any], args: tuple[Any, ...], axis: Axis, known: Facts, name: str | None = None
+    ) -> fx.Node:
+        """Append the start of a collective among the ranks along `axis`."""
+        return self.call(target, args, known, {"axis": axis}, name)
 
     def clone(
         self, node: fx.Node, lookup: Callable[[fx.Node], Any] | None = None, name: str | None = None, **changes: Any

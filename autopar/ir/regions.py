@@ -7,20 +7,15 @@ from typing import Any
 import torch
 from torch import fx
 
-from autopar.ir import ops
+from autopar.ir import op_table, ops
 from autopar.ir.facts import TensorType, facts, tensor_types
-
-_MEMORY_BOUND = {"_to_copy", "clone", "cat", "sum", "mean", "amax", "constant_pad_nd", "slice_backward", "where"}
-_MEMORY_BOUND |= {"_softmax", "_softmax_backward_data", "_log_softmax", "_log_softmax_backward_data"}
-_MEMORY_BOUND |= {"native_layer_norm", "native_layer_norm_backward", "native_dropout_backward"}
-_MEMORY_BOUND |= {"silu_backward", "gelu_backward", "nll_loss_backward"}
 
 
 def _is_fusible(node: fx.Node) -> bool:
     """Products and attention already have tuned kernels, and a random op must draw as it does in eager."""
     if getattr(node.target, "namespace", None) != "aten" or facts(node).draw is not None or ops.has_effect(node):
         return False
-    is_light = torch.Tag.pointwise in node.target.tags or ops.name_of(node) in _MEMORY_BOUND  # type: ignore[union-attr]
+    is_light = torch.Tag.pointwise in node.target.tags or op_table.entry(node).is_fusible  # type: ignore[union-attr]
     reads_tensors = all(isinstance(facts(each).value, TensorType) for each in node.all_input_nodes)
     return is_light and reads_tensors and _is_sized(node)
 

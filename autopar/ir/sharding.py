@@ -85,7 +85,8 @@ class Segment:
     """One allocation of weights. What travels is a run of its parameters, or all of it where it is cut."""
 
     bucket: Bucket
-    stage: int
+    zero: int
+    """Its ZeRO stage."""
     working_dtype: torch.dtype | None = None
     """That of the copy which graphs read and ranks exchange, where it is not the master itself."""
     offload: str | None = None
@@ -94,7 +95,7 @@ class Segment:
     @property
     def shards_masters(self) -> bool:
         """With a working copy on every rank, only the owner needs the master."""
-        return self.stage == 3 or (self.stage > 0 and self.working_dtype is not None)
+        return self.zero == 3 or (self.zero > 0 and self.working_dtype is not None)
 
 
 @dataclass(frozen=True)
@@ -112,8 +113,8 @@ class Partition:
     def places(self) -> dict[int, tuple[Segment, Slot]]:
         return {slot.parameter: (segment, slot) for segment in self.segments for slot in segment.bucket.slots}
 
-    def stage(self, bucket: Bucket) -> int:
-        return self.places[bucket.slots[0].parameter][0].stage
+    def zero(self, bucket: Bucket) -> int:
+        return self.places[bucket.slots[0].parameter][0].zero
 
     @cached_property
     def segment_numbers(self) -> dict[int, int]:

@@ -5,6 +5,7 @@ Forward is left alone, because it has already run by the time that is known.
 
 from collections.abc import Collection
 from dataclasses import replace
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import fx
@@ -18,6 +19,18 @@ _BUCKETS = (*_REDUCTIONS, ops.open_bucket, *ops.KEEPS)
 _SINKS = (*ops.WRITES, ops.input_gradient, ops.send)
 
 
+_NARROWED: WeakKeyDictionary[fx.Graph, dict[frozenset[int], fx.Graph]] = WeakKeyDictionary()
+"""The cost model and then the first backward ask for the same one."""
+
+
+def is_deferrable(program: Program, node: fx.Node) -> bool:
+    """Whether the node reduces or keeps gradients that may wait for a later backward, as at ZeRO stages 0 and 1."""
+    if node.target not in (*_REDUCTIONS, *ops.KEEPS):
+        return False
+    assert program.partition and program.schedule
+    return program.partition.zero(program.schedule.gradients[ops.literal(node)]) < 2
+
+
 def specialise(
     program: Program, results: Collection[int], parameters: Collection[int] | None = None, defer: bool = False
 ) -> Program:
@@ -26,6 +39,29 @@ def specialise(
     Collectives between data-parallel ranks stay, since the other ranks may have used other results. With `defer`,
     gradients at stages 0 and 1 stay in their buckets unreduced.
     """
+    if parameters is not None or defer:
+        return replace(program, graph=_narrowed(program, results, parameters, defer))
+    if set(results) >= set(program.placeholders("tangent")):
+        return program
+    known = _NARROWED.setdefault(program.graph, {})
+    if (key := frozenset(results)) not in known:
+        known[key] = _narrowed(program, results, None, False)
+    return replace(program, graph=known[key])
+
+
+def deferred_reductions(program: Program, buckets: Collection[int]) -> Program:
+    """A backward that adds no gradient, and reduces what earlier ones have left in these buckets."""
+    builder = Builder()
+    for node in program.phase("backward"):
+        if node.target in (ops.open_bucket, ops.adopt_gradient):
+            if (bucket := ops.literal(node, 0 if node.target is ops.open_bucket else 1)) in buckets:
+                builder.copies[node] = builder.call(ops.open_bucket, (bucket,), facts(node), name=node.name)
+        elif node.target in (*_BUCKETS, ops.wait) and ops.operand(node) in builder.copies:
+            builder.copy(node)
+    return replace(program, graph=builder.graph)
+
+
+def _narrowed(program: Program, results: Collection[int], parameters: Collection[int] | None, defer: bool) -> fx.Graph:
     builder = Builder()
     copies = builder.copies
 
@@ -36,8 +72,7 @@ def specialise(
         return copies[node]
 
     def deferred(node: fx.Node) -> bool:
-        assert program.partition and program.schedule
-        return defer and program.partition.stage(program.schedule.gradients[ops.literal(node)]) < 2
+        return defer and is_deferrable(program, node)
 
     def open_and_write(node: fx.Node) -> None:
         """For a gradient that is now absent, unwanted, or a term that something else may read too."""
@@ -76,4 +111,4 @@ def specialise(
             copies[node] = copies[present[0]]
         else:
             builder.copy(node, zeros_if_absent)
-    return replace(program, graph=builder.finish())
+    return builder.finish()

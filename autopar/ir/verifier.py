@@ -14,12 +14,14 @@ from autopar.ir import ops
 from autopar.ir.facts import PHASES, Facts, facts
 from autopar.ir.pipeline import Message, Task, Timetable
 from autopar.ir.program import Program
+from autopar.torch_private import is_mutating
 
 
 def verify(program: Program) -> None:
     _check_nodes(program)
     _check_waits(program)
     _check_gradients(program)
+    _check_messages(program)
 
 
 def _check_nodes(program: Program) -> None:
@@ -33,7 +35,7 @@ def _check_nodes(program: Program) -> None:
         phase = PHASES.index(facts(node).phase)
         if missing := [each for each in node.all_input_nodes if each not in defined]:
             raise VerifierError(f"{node} reads {missing[0]} before it is defined.")
-        if (schema := getattr(node.target, "_schema", None)) and schema.is_mutable:
+        if is_mutating(node.target):
             raise VerifierError(f"{node} works in place, but a program is functional. Use the out-of-place op.")
         defined.add(node)
 
@@ -71,6 +73,16 @@ def _check_gradients(program: Program) -> None:
         *writes, last = sorted(flat.users, key=position.__getitem__)
         if last.target in ops.WRITES or any(each.target not in ops.WRITES for each in writes):
             raise VerifierError(f"{flat} must be written first and then handed on exactly once.")
+
+
+def _check_messages(program: Program) -> None:
+    """A stage has one message each way per phase, in which a value is found by its name."""
+    for op in (ops.send, ops.receive):
+        names = Counter((facts(node).phase, ops.literal(node)) for node in program.calls(op))
+        if twice := [name for (_, name), count in names.items() if count > 1]:
+            raise VerifierError(f"{twice[0]} is in two {op.__name__} nodes of one phase.")
+        if names and not program.cut:
+            raise VerifierError(f"A program without pipeline stages has a {op.__name__} node.")
 
 
 @lru_cache(maxsize=64)

@@ -22,7 +22,7 @@ _ROUNDS = 8
 
 def needs_owner(segment: Segment, mesh: Mesh) -> bool:
     """Weights that `tp` replicates get an owner too, so that their state is held once."""
-    return mesh.tp > 1 or segment.bucket.owner is None
+    return mesh.size("tp") > 1 or segment.bucket.owner is None
 
 
 def state_load(shape: Sequence[int], factored: bool) -> int:
@@ -47,7 +47,7 @@ def assign_owners(
         if not indices:
             continue
         axes: list[Axis] = ["shard"] if is_sharded else []
-        if mesh.tp > 1:
+        if mesh.size("tp") > 1:
             axes.append("tp")
         ranks = list(product(*([(axis, index) for index in range(mesh.size(axis))] for axis in axes)))
         chosen = _balanced(tuple(loads[index] for index in indices), tuple(taken.get(rank, 0) for rank in ranks))

@@ -12,12 +12,13 @@ import torch
 from torch import nn
 
 from autopar.errors import AutoparError
-from autopar.heap import make_room
 from autopar.loading.files import ADAPTER_CONFIG, Writer
 from autopar.loading.libraries import is_peft, is_transformers, merged_or_same
 from autopar.loading.staging import staged
-from autopar.runtime.sharded_tensor import ShardedTensor
-from autopar.runtime.world import World
+from autopar.runtime.comm.world import World
+from autopar.runtime.heap import make_room
+from autopar.runtime.state.sharded_tensor import ShardedTensor
+from autopar.transformers_private import conversions_used, has_own_adapters, ignored_keys
 from autopar.units import parse_bytes
 
 Tensors = dict[str, torch.Tensor]
@@ -74,7 +75,7 @@ def export_whole(model: Any, world: World, folder: Any, options: dict[str, Any])
 
 
 def _has_adapters(model: Any) -> bool:
-    return is_peft(model) or getattr(model, "_hf_peft_config_loaded", False)
+    return is_peft(model) or has_own_adapters(model)
 
 
 def _target(model: Any, folder: Any) -> Path:
@@ -119,9 +120,7 @@ class _Model:
         if is_transformers(model):
             from transformers.conversion_mapping import get_model_conversion_mapping
 
-            self._transforms = getattr(model, "_weight_conversions", None) or get_model_conversion_mapping(
-                model, add_legacy=False
-            )
+            self._transforms = conversions_used(model) or get_model_conversion_mapping(model, add_legacy=False)
         self.groups = self._grouped(_distinct(model, state))
         outlines: Tensors = {}
         for group in self.groups:
@@ -162,7 +161,7 @@ def _distinct(model: nn.Module, state: Tensors) -> list[str]:
     if not is_transformers(model):
         return list({id(each): name for name, each in reversed(state.items())}.values())[::-1]
     declared: Any = getattr(model, "all_tied_weights_keys", {})
-    ignored = getattr(model, "_keys_to_ignore_on_save", None) or ()
+    ignored = ignored_keys(model, "save")
     return [name for name in state if name not in ignored and state.get(declared.get(name)) is not state[name]]
 
 

@@ -16,7 +16,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from autopar.errors import AutoparError
-from autopar.heap import transient
+from autopar.runtime.heap import transient
 
 WEIGHTS = "model.safetensors"
 INDEX = f"{WEIGHTS}.index.json"

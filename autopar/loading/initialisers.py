@@ -20,6 +20,7 @@ from autopar.loading.libraries import is_lora_layer, is_peft, is_stock_transform
 from autopar.loading.recipe import Recipe
 from autopar.loading.slots import Slot, listed, slots_of
 from autopar.torch_private import edit_count
+from autopar.transformers_private import mark_initialised
 
 
 def initial_recipes(model: nn.Module, wanted: Mapping[int, str], seed: int) -> dict[int, Recipe]:
@@ -83,7 +84,7 @@ def _of_transformers(model: Any, wanted: Mapping[int, str]) -> dict[int, Recipe]
     paths = {slot.name.rsplit(".", depth)[0] for slot in sources.values() for depth in range(slot.name.count(".") + 1)}
     for path, module in twin.named_modules():
         # The library's own mark for a module that has been loaded.
-        module._is_hf_initialized = bool(path) and path not in paths
+        mark_initialised(module, bool(path) and path not in paths)
     with _attempt(names), recording():
         for key, slot in sources.items():
             _stand_in(slot, groups[key][0].tensor)

@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import nn
 
+from autopar.torch_private import own_modules
+
 
 def _is_a(value: Any, module: str, name: str) -> bool:
     return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
@@ -50,7 +52,7 @@ def _wrapped(module: Any) -> nn.Module:
 @contextmanager
 def without_adapters(model: nn.Module) -> Iterator[nn.Module]:
     """The model as it was before peft, with the names that its checkpoint and its initialisers know."""
-    children = [(each._modules, name, child) for each in model.modules() for name, child in each._modules.items()]
+    children = [(holder, *child) for holder in map(own_modules, model.modules()) for child in holder.items()]
     plain = [(holder, name, _wrapped(child)) for holder, name, child in children]
     base = _wrapped(model)
     try:

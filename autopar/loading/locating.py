@@ -8,7 +8,7 @@ from typing import Any
 
 from autopar.errors import AutoparError
 from autopar.loading.files import INDEX, NO_PICKLES, WEIGHTS, weight_map
-from autopar.runtime.world import World
+from autopar.runtime.comm.world import World
 
 
 def locate(source: Any, world: World, extras: tuple[str, ...] = ()) -> Path:

@@ -16,6 +16,7 @@ from autopar.loading.deferred import has_no_memory
 from autopar.loading.files import Stored
 from autopar.loading.libraries import is_transformers
 from autopar.loading.slots import listed
+from autopar.transformers_private import ignored_keys
 
 # Buffers that older releases of transformers saved, and that models now compute.
 _OUTDATED = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$", r"\.(attn|attention)\.(masked_)?bias$")
@@ -126,8 +127,8 @@ def match(model: nn.Module, stored: dict[str, Stored], source: str) -> dict[int,
     is_deferred = all(map(has_no_memory, model.parameters())) and not any(each.is_meta for each in state.values())
     kept = {name for name, each in state.items() if is_partial and not is_deferred and not has_no_memory(each)}
     absent = [name for name, each in state.items() if id(each) not in values and name not in kept]
-    absent = _unless(absent, getattr(model, "_keys_to_ignore_on_load_missing", None) or ())
-    unused = _unless(entries.keys() - state, getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ())
+    absent = _unless(absent, ignored_keys(model, "load_missing"))
+    unused = _unless(entries.keys() - state, ignored_keys(model, "load_unexpected"))
     unused = sorted(_unless(unused, _OUTDATED if is_transformers(model) else ()))
     heads = _head_names(model)
     if (missing := [name for name in absent if name not in heads]) or not found:

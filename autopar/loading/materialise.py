@@ -17,7 +17,6 @@ import torch
 from torch import nn
 
 from autopar.errors import AutoparError
-from autopar.heap import make_room, transient
 from autopar.loading.deferred import DeferredTensor, has_no_memory
 from autopar.loading.files import Stored, catalogue, fingerprint
 from autopar.loading.history import history_of, recipe_of
@@ -28,9 +27,10 @@ from autopar.loading.matching import Entry, entries_by_tensor, match
 from autopar.loading.recipe import Recipe
 from autopar.loading.slices import needed_elements
 from autopar.loading.slots import listed, slots_of
-from autopar.runtime.draws import draw_seed
-from autopar.runtime.placement import Placement
-from autopar.runtime.world import World
+from autopar.runtime.comm.world import World
+from autopar.runtime.execute.draws import draw_seed
+from autopar.runtime.heap import make_room, transient
+from autopar.runtime.state.placement import Placement
 
 Request = tuple[torch.Tensor, Placement | None]
 """One of the model's tensors, and the part of it that this rank stores. None is all of it."""

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from autopar.heap import transient
+from autopar.runtime.heap import transient
 from autopar.torch_private import pytree, without_dispatch_modes
 
 _FILLER = 0x40

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from autopar.runtime.placement import Placement
+from autopar.runtime.state.placement import Placement
 
 
 def needed_elements(placement: Placement, is_contiguous: bool) -> list[range] | None:
@@ -19,7 +19,7 @@ def needed_elements(placement: Placement, is_contiguous: bool) -> list[range] | 
         return None if owned is None else [owned]
     rows = torch.arange(placement.shape[0], device="cpu")
     if split.dim == 0:
-        rows = split.take(rows, placement.world.index("tp"), placement.world.mesh.tp)
+        rows = split.take(rows, placement.world.index("tp"), placement.world.mesh.size("tp"))
     if owned is not None:
         local_width = math.prod(placement.slice_shape[1:])
         rows = rows[owned.start // local_width : -(-owned.stop // local_width)]

@@ -37,13 +37,20 @@ def alternatives(ranked: Sequence[Estimate]) -> Iterator[str]:
 def _verdict(rival: Estimate, best: Estimate) -> str:
     if rival.overflows_host:
         host = rival.cluster.device.host_memory_bytes
-        return f"needs {format_bytes(rival.stored_bytes)} of host memory per device, which has {format_bytes(host)}"
+        stored = format_bytes(rival.prediction.stored_bytes)
+        return f"needs {stored} of host memory per device, which has {format_bytes(host)}"
     if not rival.fits:
-        kind, nbytes = max(rival.memory_bytes.items(), key=lambda each: each[1])
+        kind, nbytes = max(rival.prediction.memory_bytes.items(), key=lambda each: each[1])
         needs = f"needs {format_bytes(rival.peak_bytes)} of {format_bytes(rival.budget_bytes)}"
         return f"{needs}, {format_bytes(nbytes)} of it {kind}"
-    lost, computing = rival.step_seconds - best.step_seconds, rival.compute_seconds - best.compute_seconds
-    idling, moving = rival.bubble_seconds - best.bubble_seconds, rival.offload_seconds - best.offload_seconds
+    lost, computing = (
+        rival.step_seconds - best.step_seconds,
+        rival.prediction.compute_seconds - best.prediction.compute_seconds,
+    )
+    idling, moving = (
+        rival.prediction.bubble_seconds - best.prediction.bubble_seconds,
+        rival.prediction.offload_seconds - best.prediction.offload_seconds,
+    )
     causes = {
         "computes {} longer": computing,
         "waits {} longer for communication": lost - computing - idling - moving,
@@ -73,7 +80,7 @@ def remedies(estimator: Estimator, leanest: Estimate, global_batch: int, fixed: 
     if strategy.offload != "disk":
         on_disk = replace(strategy, offload="disk", memory_budget=leanest.budget_bytes)
         if (found := estimator.estimate(on_disk, global_batch // (strategy.dp or 1))).fits:
-            needs = f"{format_bytes(found.stored_bytes)} of disk per device"
+            needs = f"{format_bytes(found.prediction.stored_bytes)} of disk per device"
             yield f"offload='disk', with {needs} and {format_seconds(found.step_seconds)} a step"
     for factor in (2**each for each in range(1, _MOST_DOUBLINGS + 1)):
         dp = (strategy.dp or 1) * factor
@@ -98,4 +105,4 @@ def remedies(estimator: Estimator, leanest: Estimate, global_batch: int, fixed: 
     if not leanest.overflows_host:
         yield f"{format_bytes(leanest.peak_bytes)} of usable memory per device"
     elif leanest.peak_bytes <= leanest.budget_bytes:
-        yield f"{format_bytes(leanest.stored_bytes)} of host memory per device"
+        yield f"{format_bytes(leanest.prediction.stored_bytes)} of host memory per device"

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
@@ -12,6 +12,7 @@ from autopar.errors import StrategyError
 from autopar.planner.degrees import with_degrees
 from autopar.planner.estimator import Estimate, Estimator
 from autopar.planner.plan_file import write_plan
+from autopar.planner.resolve import choose_fields
 from autopar.planner.search import search
 from autopar.planner.workload import Workload
 from autopar.strategy import Strategy, as_strategy, check_overrides
@@ -94,5 +95,8 @@ def estimate(
 
 def best_estimate(estimator: Estimator[Workload], strategy: Strategy, global_batch: int | None) -> Estimate:
     strategy = with_degrees(strategy, estimator.cluster.devices, is_planned=True)
-    fixed = {each.name: getattr(strategy, each.name) for each in fields(strategy)}
-    return search(estimator, global_batch or estimator.workload.samples * (strategy.dp or 1), fixed).ranked[0]
+    dp = strategy.dp or 1
+    if global_batch and global_batch % dp:
+        raise StrategyError(f"global_batch={global_batch} cannot be shared equally by dp={dp}. Use a multiple of dp.")
+    replica_batch = global_batch // dp if global_batch else estimator.workload.samples
+    return estimator.exactly(choose_fields(estimator, strategy, replica_batch).strategy, replica_batch)

@@ -1,26 +1,56 @@
 """Cheap lower bounds on a candidate's time and memory: perfect overlap, and a perfect balance within each stage."""
 
-from dataclasses import dataclass
-from functools import lru_cache
+from collections import Counter
+from dataclasses import astuple, dataclass
 
-import numpy as np
-
+from autopar.cost_models import compute
+from autopar.cost_models.costs import CostModel
 from autopar.cost_models.hardware import Cluster
-from autopar.cost_models.optimizers import OptimizerCost
-from autopar.ir.mesh import Axis, Mesh
+from autopar.cost_models.prediction import StageCost
+from autopar.ir.collectives import Collective
+from autopar.ir.facts import facts
+from autopar.ir.mesh import SPLITTING_AXES, Axis, Mesh
 from autopar.ir.pipeline import Timetable
-from autopar.planner.stages import LocalWork
-from autopar.planner.unroll import Unrolling
+
+
+class Totals:
+    """What a stage's local work adds up to, in terms of the symbolic sizes."""
+
+    def __init__(self, stage: StageCost) -> None:
+        self.stage, profile = stage, stage.profile
+        self.kernels: dict[str, Counter[compute.Work]] = {"forward": Counter(), "backward": Counter()}
+        self.collectives: dict[str, Counter[Collective]] = {"forward": Counter(), "backward": Counter()}
+        """Those that split the graph."""
+        for position, (node, count) in enumerate(
+            zip(profile.unrolling.nodes, profile.unrolling.counts.tolist(), strict=True)
+        ):
+            phase, call = facts(node).phase, stage.calls.get(position)
+            if call and call.axis in SPLITTING_AXES:
+                self.collectives[phase][call] += count
+            elif stage.compute_seconds[position]:
+                self.kernels[phase][compute.work(node)] += count
+        self.saved_bytes = profile.saved_bytes(profile.lifetimes(stage.costs.accumulating).storages)
+
+    def seconds(self, phase: str, costs: CostModel) -> float:
+        """Backward's collectives may hide behind the products that make the weights' gradients."""
+        device, program = costs.cluster.device, self.stage.program
+        computing = sum(
+            count * compute.seconds(work, device, costs.sizes) for work, count in self.kernels[phase].items()
+        )
+        talking = sum(
+            count * costs.collective_seconds(call, program) for call, count in self.collectives[phase].items()
+        )
+        return computing + talking if phase == "forward" else max(computing, computing / 2 + talking)
 
 
 @dataclass(frozen=True)
 class Load:
-    """One place along the pipeline, before any sharding."""
+    """The first place along a pipeline, before any sharding."""
 
     forward_seconds: float
     backward_seconds: float
     waiting_seconds: float
-    """For the first forward to arrive, and for the last backward to pass through the stages before it."""
+    """For the first forward to pass through the other stages, and the last backward."""
     activation_bytes: float
     weight_bytes: float
     read_bytes: float
@@ -39,48 +69,49 @@ class Load:
         def ring(nbytes: float, axis: Axis) -> float:
             return nbytes * (1 - 1 / mesh.size(axis)) / cluster.link(mesh, axis).bytes_per_second
 
-        gather = ring(self.read_bytes, "shard")
-        regather, summing = gather * (zero == 3), ring(2 * self.gradient_bytes / mesh.shard, "replica")
+        shards, gather = mesh.size("shard"), ring(self.read_bytes, "shard")
+        regather, summing = gather if zero == 3 else 0.0, ring(2 * self.gradient_bytes / shards, "replica")
         forward = max(self.forward_seconds, regather)
         last = max(self.backward_seconds, regather + ring(self.gradient_bytes, "shard"), summing)
         backward = last if zero >= 2 else self.backward_seconds
         updating = (3 * self.gradient_bytes + 2 * self.optimizer_bytes) / cluster.device.memory_bytes_per_second
-        after = updating / mesh.shard + (gather - regather) * bool(self.gradient_bytes == self.weight_bytes)
-        return self.waiting_seconds + micro_batches * (forward + backward) + last - backward + after
-
-
-def loads(local: LocalWork, table: Timetable) -> list[Load]:
-    """Of the places that may be slowest or fullest: the first, the last, and the one with the longest path."""
-    stages = local.stages(table.stages)
-    seconds = np.array([each.seconds(local.elapsed) for each in stages])
-    waiting = np.cumsum(seconds[: table.ranks].sum(1)) - seconds[: table.ranks].sum(1)
-    working = seconds.reshape(table.turns, table.ranks, 2).sum(0)
-    positions, totals = _parameter_bytes(local.unrolling, local.costs.optimizer)
-    edges = np.searchsorted(positions, [*(each.forward.start for each in stages), len(local.elapsed)])
-    held = np.diff(totals[edges], axis=0).reshape(table.turns, table.ranks, -1).sum(0)
-    found = []
-    for place in {0, table.ranks - 1, int(np.argmax(waiting + table.micro_batches * working.sum(1)))}:
-        own = stages[place :: table.ranks]
-        activations = int(local.activations_of(own[-1]).max())
-        if (others := table.in_flight(place) - 1) > 0:
-            activations += others * max(each.saved_bytes(local.held) for each in own)
-        forward, backward = working[place].tolist()
-        found.append(Load(forward, backward, float(waiting[place]), activations, *held[place].tolist()))
-    return found
-
-
-@lru_cache(maxsize=4)
-def _parameter_bytes(unrolling: Unrolling, optimizer: OptimizerCost) -> tuple[np.ndarray, np.ndarray]:
-    """Where forward first reads each parameter, ascending, and the running totals of `Load`'s last four fields."""
-    rows = [
-        (
-            min(readers, default=0),
-            each.nbytes,
-            each.numel * (each.working_dtype or each.dtype).itemsize,
-            each.trainable * each.nbytes,
-            each.trainable * optimizer.state_numel(each.shape) * each.dtype.itemsize,
+        exchanging = gather - regather if self.gradient_bytes == self.weight_bytes else 0.0
+        return (
+            self.waiting_seconds
+            + micro_batches * (forward + backward)
+            + last
+            - backward
+            + updating / shards
+            + exchanging
         )
-        for each, readers in zip(unrolling.parameters, unrolling.readers, strict=True)
-    ]
-    table = np.array([(-1, 0, 0, 0, 0), *sorted(rows)], dtype=float)
-    return table[1:, 0], np.cumsum(table[:, 1:], axis=0)
+
+
+def whole_load(totals: Totals, costs: CostModel) -> Load:
+    """Without a pipeline. `totals` are of the whole model on one replica."""
+    parameters = totals.stage.program.parameters
+    trained = [each for each in parameters if each.trainable]
+    return Load(
+        totals.seconds("forward", costs),
+        totals.seconds("backward", costs),
+        0.0,
+        costs.sizes(totals.saved_bytes),
+        sum(each.nbytes for each in parameters),
+        sum(each.numel * (each.working_dtype or each.dtype).itemsize for each in parameters),
+        sum(each.nbytes for each in trained),
+        sum(costs.optimizer.state_numel(each.shape) * each.dtype.itemsize for each in trained),
+    )
+
+
+def staged_load(whole: Load, table: Timetable, blocks: int) -> Load:
+    """Where the blocks do not divide, some rank has one more than its share."""
+    if table.stages == 1:
+        return whole
+    share = max(1 / table.ranks, -(-blocks // table.ranks) / (blocks + 2))
+    one_pass = whole.forward_seconds + whole.backward_seconds
+    return Load(
+        whole.forward_seconds * share,
+        whole.backward_seconds * share,
+        one_pass * (table.ranks - 1) / table.stages,
+        whole.activation_bytes * table.in_flight(0) / table.stages,
+        *(each / table.ranks for each in astuple(whole)[4:]),
+    )

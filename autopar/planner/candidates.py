@@ -7,9 +7,10 @@ from itertools import product
 from typing import Any
 
 from autopar.errors import StrategyError
+from autopar.ir.blocks import sections_of
 from autopar.ir.mesh import Mesh
 from autopar.passes.context import budget_bytes
-from autopar.planner.bounds import Load, loads
+from autopar.planner.bounds import Load, Totals, staged_load, whole_load
 from autopar.planner.degrees import divisors, with_degrees
 from autopar.planner.estimator import Estimator
 from autopar.strategy import Strategy, offload_tiers, timetable
@@ -68,13 +69,41 @@ def candidates(estimator: Estimator, mesh: Strategy, pinned: set[str], replica_b
     for mode, count in product(
         [mesh.recompute] if "recompute" in pinned else MODES, _micro_batches(mesh, pinned, replica_batch)
     ):
-        local = estimator.local(replace(mesh, recompute=mode), -(-replica_batch // count))
+        load, blocks = _load(estimator, replace(mesh, recompute=mode), -(-replica_batch // count))
         for order in _orders(replace(mesh, recompute=mode, micro_batches=count), pinned):
             table = timetable(order)
             is_asked_for = "pp" in pinned and (table.turns == 1 or "schedule" in pinned)
             # Unasked, a pipeline is cut only between blocks, and has at least one in each stage.
-            if table.stages == 1 or is_asked_for or table.stages <= sum(local.unrolling.units(True).is_block):
-                yield from _sharded(estimator, order, pinned, loads(local, table))
+            if table.stages == 1 or is_asked_for or table.stages <= blocks:
+                yield from _sharded(estimator, order, pinned, staged_load(load, table, blocks))
+
+
+def _load(estimator: Estimator, strategy: Strategy, samples: int) -> tuple[Load, int]:
+    """Of the whole model on one replica, and the number of its blocks. One run of the passes serves all sizes."""
+    overrides = {
+        name: {k: v for k, v in each.items() if k in ("tp", "recompute")} for name, each in strategy.overrides.items()
+    }
+    alone = Strategy(
+        dp=1,
+        shard_size=1,
+        zero=0,
+        tp=strategy.tp,
+        sequence_parallel=strategy.sequence_parallel,
+        recompute=strategy.recompute,
+        precision=strategy.precision,
+        optimizer=strategy.optimizer,
+        overrides={name: each for name, each in overrides.items() if each},
+    )
+    traced, resolution = estimator.traced(alone, samples), estimator.resolution(alone)
+
+    def totals() -> tuple[Totals, int]:
+        blocks = sum(each.depth for each in traced.stacks) or sum(each.is_block for each in sections_of(traced.program))
+        return Totals(estimator.estimate(alone, samples).prediction.heaviest), blocks
+
+    found, blocks = estimator.once(
+        ("totals", repr(alone), traced.program.graph, resolution.form(traced.program)), totals
+    )
+    return whole_load(found, resolution.costs(traced.program)), blocks
 
 
 def _micro_batches(mesh: Strategy, pinned: set[str], replica_batch: int) -> list[int]:
@@ -100,7 +129,7 @@ def _orders(strategy: Strategy, pinned: set[str]) -> Iterator[Strategy]:
                 yield replace(strategy, schedule=schedule, virtual_stages=turns)
 
 
-def _sharded(estimator: Estimator, base: Strategy, pinned: set[str], places: list[Load]) -> Iterator[Candidate]:
+def _sharded(estimator: Estimator, base: Strategy, pinned: set[str], load: Load) -> Iterator[Candidate]:
     cluster, dp, count = estimator.cluster, base.dp or 1, base.micro_batches
     per_node, budget = max(1, cluster.devices_per_node // base.tp), budget_bytes(base, cluster)
     groups = (
@@ -113,16 +142,13 @@ def _sharded(estimator: Estimator, base: Strategy, pinned: set[str], places: lis
             continue
         changes: dict[str, Any] = {"zero": zero, "shard_size": group}
         if base.overrides:
-            seconds = max(
-                each.waiting_seconds + count * (each.forward_seconds + each.backward_seconds) for each in places
-            )
+            seconds = load.waiting_seconds + count * (load.forward_seconds + load.backward_seconds)
             yield Candidate(seconds, 0, base, changes)
             continue
         shards = group if zero else 1
-        mesh = Mesh(dp // shards, shards, base.tp, base.pp)
-        seconds = max(each.seconds(zero, mesh, cluster, count) for each in places)
-        nbytes = max(each.activation_bytes + each.state_bytes(zero, shards, count > 1) for each in places)
-        activations = max(each.activation_bytes for each in places)
+        mesh = Mesh.of(pp=base.pp, replica=dp // shards, shard=shards, tp=base.tp)
+        seconds, activations = load.seconds(zero, mesh, cluster, count), load.activation_bytes
+        nbytes = activations + load.state_bytes(zero, shards, count > 1)
         yield Candidate(seconds, activations if offload_tiers(base) else nbytes, base, changes)
         if (
             "offload" not in pinned

@@ -6,11 +6,11 @@ import sympy
 import torch
 from torch import fx
 
-from autopar.batch_cut import find_cut, loss_result
 from autopar.capture.call import Call
 from autopar.capture.trace import Trace
 from autopar.ir.facts import facts
 from autopar.samples.batch_loss import BatchLoss
+from autopar.samples.cut import find_cut, loss_result
 from autopar.samples.values import Values
 from autopar.samples.weighting import InexactError
 

@@ -42,7 +42,7 @@ def mesh_of(strategy: Strategy) -> Mesh:
     assert strategy.dp and strategy.shard_size
     is_sharded = strategy.zero or any(each.get("zero") for each in strategy.overrides.values())
     shard = strategy.shard_size if is_sharded else 1
-    return Mesh(strategy.dp // shard, shard, strategy.tp, strategy.pp)
+    return Mesh.of(pp=strategy.pp, replica=strategy.dp // shard, shard=shard, tp=strategy.tp)
 
 
 def divisors(number: int) -> list[int]:

@@ -1,59 +1,46 @@
-"""Price a strategy at full depth with the passes' own decisions and cost model, without building its graph."""
+"""Price a strategy: run the passes as `compile` would, and ask the cost model about their programs."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from typing import Any, Generic, TypeVar
 
-from torch import fx
-
 from autopar.cost_models.hardware import Cluster
-from autopar.cost_models.optimizers import optimizer_cost
-from autopar.cost_models.prediction import CostModel
+from autopar.cost_models.prediction import Prediction
 from autopar.errors import StrategyError
-from autopar.ir.mesh import Mesh
 from autopar.ir.program import Program
-from autopar.passes.chunked_loss import worth_chunking
-from autopar.passes.context import Context, budget_bytes
-from autopar.passes.order import PASSES
-from autopar.passes.recompute.rewrite import recomputing
-from autopar.planner.degrees import mesh_of
-from autopar.planner.execution_profile import EMITTED, ExecutionProfile, FusingCosts
-from autopar.planner.offloading import offloaded
-from autopar.planner.placement import Placement
-from autopar.planner.ranks import Detail, price_ranks, step_seconds
-from autopar.planner.stages import LocalWork, cut_of
-from autopar.planner.units import Uncut
-from autopar.planner.unroll import Unrolling
-from autopar.planner.workload import GivenTrace, Workload
+from autopar.passes.context import Settled, budget_bytes
+from autopar.passes.pipeline_split.cutting import balanced_stages
+from autopar.planner.folding import Folding
+from autopar.planner.resolution import Resolution
+from autopar.planner.workload import GivenTrace, Traced, Workload
 from autopar.strategy import Strategy, compute_dtype, offload_tiers, timetable
 
 Source = TypeVar("Source", bound=Workload | GivenTrace)
+Stages = Callable[[Resolution], list[list[Program]]]
+_PLACING = ("dp", "tp", "pp", "zero", "shard_size", "partition", "bucket_mb", "optimizer", "overrides", "offload")
+_LARGE_MODEL = 2**30
+"""The number of parameters from which even a single estimate is made with repeated blocks, where that is exact."""
 
 
 @dataclass(frozen=True)
 class Estimate:
     strategy: Strategy
     cluster: Cluster
-    step_seconds: float
-    compute_seconds: float
-    memory_bytes: Mapping[str, int]
-    """The heaviest rank's, at its peak, by kind."""
     samples: int
     """Per micro-batch."""
     tokens: int
     """Per step, on all ranks."""
-    flops: float
-    """Of the average rank's step, without recomputation."""
-    detail: Detail = field(repr=False, compare=False)
-    bubble_seconds: float = 0.0
-    """How long the busiest rank of a pipeline waits for the others."""
-    offload_seconds: float = 0.0
-    stored_bytes: int = 0
-    """The most model state that a rank offloads."""
+    prediction: Prediction = field(repr=False, compare=False)
+    resolution: Resolution = field(repr=False, compare=False)
+
+    @property
+    def step_seconds(self) -> float:
+        return self.prediction.step_seconds
 
     @property
     def peak_bytes(self) -> int:
-        return sum(self.memory_bytes.values())
+        return self.prediction.peak_bytes
 
     @property
     def budget_bytes(self) -> int:
@@ -65,136 +52,110 @@ class Estimate:
 
     @property
     def overflows_host(self) -> bool:
-        return offload_tiers(self.strategy) == {"cpu"} and 0 < self.cluster.device.host_memory_bytes < self.stored_bytes
+        host_bytes = self.cluster.device.host_memory_bytes
+        return offload_tiers(self.strategy) == {"cpu"} and 0 < host_bytes < self.prediction.stored_bytes
 
     @property
     def utilisation(self) -> float:
         """The share of the device's sustained matrix rate that the model's own products use."""
-        first = max(self.detail.timing.program.parameters, key=lambda each: each.numel)
-        return self.flops / self.step_seconds / self.cluster.device.flops(first.working_dtype or first.dtype)
+        largest = max(self.prediction.heaviest.program.parameters, key=lambda each: each.numel)
+        rate = self.cluster.device.flops(compute_dtype(self.strategy) or largest.dtype)
+        return self.prediction.flops / self.step_seconds / rate
+
+
+def by_merit(estimates: Iterable[Estimate]) -> list[Estimate]:
+    """Those that fit, fastest first, and then the others, smallest first."""
+    return sorted(
+        estimates, key=lambda each: (0, each.step_seconds, each.peak_bytes) if each.fits else (1, each.peak_bytes, 0)
+    )
 
 
 class Estimator(Generic[Source]):
-    """Keeps what strategies have in common, since a search prices hundreds of them."""
+    """Keeps what strategies have in common, since a search prices dozens of them."""
 
-    def __init__(self, workload: Source, cluster: Cluster, profile: ExecutionProfile = EMITTED) -> None:
-        self.workload, self.cluster, self._profile = workload, cluster, profile
-        self._programs: dict[Any, Program] = {}
-        self._unrollings: dict[Any, Unrolling] = {}
-        self._uncut: dict[Any, Uncut] = {}
-        self._locals: dict[Any, LocalWork] = {}
-        self._placements: dict[Any, Placement] = {}
+    def __init__(self, workload: Source, cluster: Cluster, memo: dict[Hashable, Any] | None = None) -> None:
+        self.workload, self.cluster = workload, cluster
+        self.memo = {} if memo is None else memo
 
     def on(self, cluster: Cluster) -> "Estimator[Source]":
-        """For more or fewer of the same devices. The local programs do not depend on how many there are."""
-        return self.sibling(self.workload, cluster, self._profile)
+        """For more or fewer of the same devices."""
+        return Estimator(self.workload, cluster, self.memo)
 
-    def sibling(self, workload: Source, cluster: Cluster, profile: ExecutionProfile) -> "Estimator[Source]":
-        """For the same trace at other sizes or depths. What the passes made of it is shared."""
-        other = Estimator(workload, cluster, profile)
-        other._programs, other._unrollings, other._uncut = self._programs, self._unrollings, self._uncut
-        return other
+    def once(self, key: Hashable, make: Callable[[], Any]) -> Any:
+        if key not in self.memo:
+            self.memo[key] = make()
+        return self.memo[key]
 
-    def costs(self, strategy: Strategy, program: Program) -> CostModel:
-        kind = FusingCosts if self._profile.fuses_pointwise else CostModel
-        return kind(self.cluster, self._profile.optimizer(optimizer_cost(strategy.optimizer)), program.hints)
+    def resolution(self, strategy: Strategy) -> Resolution:
+        return Resolution(strategy, self.cluster, verifies=False, memo=self.memo)
 
-    def unrolling(self, strategy: Strategy, samples: int) -> tuple[Unrolling, Program]:
-        """One rank's work under the strategy's local fields, and the trace with its sizes."""
-        overrides = {
-            key: {k: v for k, v in each.items() if k not in ("zero", "offload")}
-            for key, each in strategy.overrides.items()
-        }
-        overrides = {key: each for key, each in overrides.items() if each}
-        # An override names blocks by their number, and first use is an order of all the parameters.
-        traced = self.workload.at(samples, compute_dtype(strategy), bool(overrides) or strategy.partition == "use")
-        local = Strategy(
-            tp=strategy.tp,
-            zero=0,
-            sequence_parallel=strategy.sequence_parallel,
-            recompute=strategy.recompute,
-            precision=strategy.precision,
-            overrides=overrides,
-        )
-        key: tuple[Any, ...] = (traced.program.graph, local.tp, strategy.compiler, repr(overrides))
-        # Only for a pipeline does tensor parallelism leave the graph in a form that can be cut.
-        program = replace(traced.program, mesh=Mesh(tp=local.tp, pp=2), fuses=strategy.compiler == "inductor")
-        context = Context(local, self.costs(local, program))
-        for name, run in PASSES.items():
-            if name == "overlap":
-                break
-            if name == "chunked_loss":
-                # One trace serves all sizes, and whether chunks pay depends on them.
-                if not (self._profile.is_ours and (heads := worth_chunking(program, context.costs))):
-                    continue
-                key += tuple(each.loss.name for each in heads)
-            if name == "pipeline_split":
-                uncut = self._uncut.setdefault(key, Uncut(program))
-                program = uncut.whole
-            key += (name, getattr(local, name, None))
-            if key not in self._programs:
-                self._programs[key] = run(program, context)
-            program = self._programs[key]
-        key += (self._profile.recomputed, self._profile.is_ours, *traced.stacks)
-        if key not in self._unrollings:
-            if self._profile.recomputed:
-                program = recomputing(program, self._profile.recomputed(program))
-            self._unrollings[key] = Unrolling(program, uncut, traced, context, self._profile.is_ours)
-        return self._unrollings[key], traced.program
+    def traced(self, strategy: Strategy, samples: int, whole: bool = False) -> Traced:
+        """Shortened, unless the strategy treats the blocks so unlike each other that a few cannot stand for all."""
+        is_uniform = all(each.keys() <= {"zero"} for each in strategy.overrides.values())
+        whole = whole or not is_uniform or strategy.partition in ("use", "greedy")
+        return self.workload.at(samples, compute_dtype(strategy), whole)
 
-    def local(self, strategy: Strategy, samples: int) -> LocalWork:
-        unrolling, program = self.unrolling(strategy, samples)
-        if (key := (unrolling, samples, strategy.optimizer)) not in self._locals:
-            self._locals[key] = LocalWork(unrolling, self.costs(strategy, program), self._profile)
-        return self._locals[key]
+    def folding(self, resolution: Resolution, traced: Traced) -> Folding:
+        local = replace(resolution, order=list(takewhile(lambda each: each.is_local, resolution.order)))
+        program = local.run_passes(traced.program, 0)[-1].program
+        return self.once(("folding", program.graph, *traced.stacks), lambda: Folding(program, traced))
 
-    def placement(self, strategy: Strategy, local: LocalWork) -> Placement:
-        unrolling, table = local.unrolling, timetable(strategy)
-        cut = cut_of(unrolling, local.stages(table.stages))
-        fields = (
-            "dp",
-            "tp",
-            "pp",
-            "zero",
-            "shard_size",
-            "partition",
-            "bucket_mb",
-            "optimizer",
-            "precision",
-            "overrides",
-        )
-        if (key := (repr([getattr(strategy, each) for each in fields]), cut)) not in self._placements:
-            graph = unrolling.program.graph if strategy.partition == "use" else fx.Graph()
-            program = Program(graph, unrolling.parameters, mesh=mesh_of(strategy), splits=unrolling.splits, cut=cut)
-            self._placements[key] = Placement(program, Context(strategy, local.costs), self._profile)
-        return self._placements[key]
+    def owners(self, folding: Folding, resolution: Resolution, program: Program) -> list[int]:
+        """Each unit's pipeline stage."""
+        key = ("units", folding, self.cluster.device, *program.hints.items())
+        seconds = self.once(key, lambda: folding.unit_seconds(resolution.costs(program)))
+        return balanced_stages(seconds, timetable(resolution.strategy).stages)
 
-    def estimate(self, strategy: Strategy, replica_batch: int) -> Estimate:
-        """`strategy` has no `"auto"` left but in `partition` and `bucket_mb`, which the estimate's strategy pins."""
+    def _settled(self, strategy: Strategy, samples: int, whole: bool) -> tuple[Resolution, Stages]:
+        resolution, traced = self.resolution(strategy), self.traced(strategy, samples, whole)
+        program, stages = traced.program, timetable(strategy).stages
+        if not traced.stacks:
+            return resolution.settled_on(program), lambda settled: settled.stages(program)
+        folding = self.folding(resolution, traced)
+        if stages > 1 and stages > len(folding.units):
+            return self._settled(strategy, samples, True)
+        cut = folding.cut(self.owners(folding, resolution, program)) if stages > 1 else None
+        rest = [each for each in resolution.order if not each.is_local]
+        resolution = replace(resolution, order=rest, settled=Settled(cut=cut))
+        placing = repr([getattr(strategy, name) for name in _PLACING])
+        paging = strategy.offload and (strategy.memory_budget, strategy.micro_batches)
+        key = ("partition", placing, paging, self.cluster, folding, cut)
+        settled = self.once(key, lambda: resolution.settled_on(folding.outline).settled)
+        chosen = replace(strategy, partition=settled.partition.kind)
+        return replace(resolution, strategy=chosen, settled=settled), lambda settled: folding.stages(settled, program)
+
+    def predict(self, resolution: Resolution, stages: Sequence[Sequence[Program]]) -> Prediction:
+        return resolution.predict(stages)
+
+    def estimate(self, strategy: Strategy, replica_batch: int, whole: bool = False) -> Estimate:
+        """`zero` and `sequence_parallel` must be given. The estimate's strategy pins what else the passes chose."""
         rounds = strategy.micro_batches
         if rounds > replica_batch:
             raise StrategyError(
                 f"micro_batches={rounds} is more than the {replica_batch} samples of a replica. Use fewer."
             )
-        samples, table = -(-replica_batch // rounds), timetable(strategy)
-        local = self.local(strategy, samples)
-        placement = self.placement(strategy, local)
-        ranks = [offloaded(each, strategy) for each in price_ranks(placement, local, table)]
-        # Micro-batches differ in size by one sample where they do not divide the batch.
-        share = replica_batch / samples
-        seconds, idle = step_seconds(ranks, local, table, share, self._profile)
-        detail = max((each for rank in ranks for each in rank.details), key=lambda each: each.peak_bytes)
-        return Estimate(
-            replace(strategy, partition=placement.partition.kind, bucket_mb=detail.schedule.bucket_bytes / 2**20),
-            self.cluster,
-            seconds,
-            max(each.compute_seconds * share + each.optimizer_seconds for each in ranks),
-            {kind: int(each[detail.peak_position]) for kind, each in detail.memory_bytes.items()},
-            samples,
-            replica_batch * (strategy.dp or 1) * self.workload.tokens_per_sample,
-            local.unrolling.flops(local.costs) * share / table.ranks,
-            detail,
-            idle,
-            max(each.offload_seconds for each in ranks),
-            max(each.stored_bytes for each in ranks),
-        )
+        samples = -(-replica_batch // rounds)
+        resolution, stages_of = self._settled(strategy, samples, whole)
+        resolution = resolution.with_residency(lambda candidate: _distinct(stages_of(candidate)))
+        stages = stages_of(resolution)
+        chosen, programs = resolution.strategy, _distinct(stages)
+        if len(sizes := {each.schedule.bucket_bytes for each in programs if each.schedule}) == 1:
+            chosen = replace(chosen, bucket_mb=sizes.pop() / 2**20)
+        if chosen.recompute == "auto" and any(each.recomputed for each in programs):
+            chosen = replace(chosen, memory_budget=resolution.budget_bytes)
+        elif chosen.recompute == "auto":
+            chosen = replace(chosen, recompute="none")
+        tokens = replica_batch * (strategy.dp or 1) * self.workload.tokens_per_sample
+        return Estimate(chosen, self.cluster, samples, tokens, self.predict(resolution, stages), resolution)
+
+    def exactly(self, strategy: Strategy, replica_batch: int) -> Estimate:
+        """At full depth, unless the model is large and all its blocks are treated alike."""
+        if sum(each.numel for each in self.traced(strategy, 1).parameters) >= _LARGE_MODEL:
+            found = self.estimate(strategy, replica_batch)
+            if found.strategy.partition == "even" or found.resolution.mesh.size("shard") == 1:
+                return found
+        return self.estimate(strategy, replica_batch, whole=True)
+
+
+def _distinct(stages: Sequence[Sequence[Program]]) -> list[Program]:
+    return list({id(program): program for own in stages for program in own}.values())

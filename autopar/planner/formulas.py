@@ -1,18 +1,17 @@
 """An estimate's memory and time as short expressions of the micro-batch and the sequence length."""
 
 from bisect import bisect_left
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import sympy
 
-from autopar.cost_models.compute import work
-from autopar.cost_models.prediction import CostModel
-from autopar.ir import ops
-from autopar.ir.collectives import collective
+from autopar.cost_models import compute
+from autopar.cost_models.prediction import Prediction
+from autopar.cost_models.sizes import Sizes
+from autopar.planner.bounds import Totals
 from autopar.planner.estimator import Estimate
-from autopar.strategy import timetable
 from autopar.torch_private import FloorDiv
 
 _LARGEST_SIZE = 2**24
@@ -56,55 +55,50 @@ class Formulas:
 
 
 def formulas(estimate: Estimate) -> Formulas:
-    detail = estimate.detail
-    sizes = detail.costs.hints
+    profile = estimate.prediction.heaviest.profile
+    costs, sizes = profile.costs, profile.costs.hints
 
     def anchored(expression: Any, value: float) -> sympy.Expr:
         """As a polynomial, plus the constant that makes it `value` at the estimate's sizes."""
         smooth = sympy.sympify(expression).replace(FloorDiv, lambda top, bottom: top / bottom)
-        smooth = sympy.expand(
-            smooth.xreplace({each: detail.costs.sizes(each) for each in smooth.free_symbols - sizes.keys()})
-        )
+        smooth = sympy.expand(smooth.xreplace({each: costs.sizes(each) for each in smooth.free_symbols - sizes.keys()}))
         return smooth + (value - smooth.xreplace(sizes))
 
-    activations, total = detail.activation_bytes(detail.costs), np.sum([*detail.memory_bytes.values()], axis=0)
-    seconds = anchored(_passes(estimate) * _local_seconds(estimate), estimate.step_seconds)
+    def peak_moment(symbol: sympy.Symbol, size: int) -> int:
+        return int(profile.live_at(Sizes({**sizes, symbol: size}), costs.accumulating).argmax())
 
-    def peak_position(symbol: sympy.Symbol, size: int) -> int:
-        costs = CostModel(estimate.cluster, detail.costs.optimizer, {**sizes, symbol: size})
-        growth = detail.activation_bytes(costs) - activations
-        return int(np.argmax(total + np.append(growth, growth[-1])))
-
+    seconds = anchored(_local_seconds(estimate.prediction), estimate.step_seconds)
     # The peak moves as sizes change, so add the moment of the true peak at each limit until the limits stand.
     peaks: dict[int, sympy.Expr] = {}
-    positions = {detail.peak_position}
-    while positions:
-        for each in sorted(positions):
-            peaks[each] = anchored(detail.activations_at(min(each, len(activations) - 1)), int(total[each]))
+    moments, lifetimes = {int(profile.live_bytes.argmax())}, profile.lifetimes(costs.accumulating)
+    while moments:
+        for each in sorted(moments):
+            peaks[each] = anchored(lifetimes.expression_at(each), int(profile.live_bytes[each]))
         found = Formulas(sympy.Max(*peaks.values(), evaluate=False), seconds, dict(sizes), estimate.budget_bytes)
-        positions = {peak_position(each, found.largest(each.name) or 1) for each in sizes} - peaks.keys()
+        moments = {peak_moment(each, found.largest(each.name) or 1) for each in sizes} - peaks.keys()
     return found
 
 
-def _passes(estimate: Estimate) -> float:
-    """How many runs of the whole model on a micro-batch take as long as the step's local work and its bubble."""
-    table, local = timetable(estimate.strategy), estimate.detail.local
-    loads = [sum(each.seconds(local.elapsed)) for each in local.stages(table.stages)]
-    busiest = max(sum(loads[rank :: table.ranks]) for rank in range(table.ranks))
-    return (table.micro_batches * busiest + estimate.bubble_seconds) / sum(loads)
-
-
-def _local_seconds(estimate: Estimate) -> sympy.Expr:
-    """Each op's time grows with its FLOPs, or with its bytes if it has none."""
-    unrolling, costs = estimate.detail.unrolling, estimate.detail.costs
-    rates: dict[Any, float] = {}
-    for node, count in zip(unrolling.nodes, unrolling.counts(), strict=True):
-        if node.target in ops.STARTS:
-            call = collective(unrolling.program, node, 0)
-            amount, seconds = call.nbytes, costs.collective_seconds(call, unrolling.program)
-        else:
-            cost = work(node)
-            amount, seconds = cost.flops or cost.moved_bytes, costs.node_seconds(node) - costs.cluster.device.op_seconds
-        if seconds > 0 and costs.sizes(amount):
-            rates[amount] = rates.get(amount, 0.0) + int(count) * seconds / costs.sizes(amount)
-    return sympy.Add(*(rate * amount for amount, rate in rates.items()))
+def _local_seconds(prediction: Prediction) -> sympy.Expr:
+    """Each op's time grows with its FLOPs, or with its bytes if it has none. A pipeline's bubble grows with them."""
+    costs, program = prediction.heaviest.costs, prediction.heaviest.program
+    device, table = costs.cluster.device, costs.timetable
+    rates: dict[Any, float] = defaultdict(float)
+    for stage, copies in Counter(prediction.stages).items():
+        totals = Totals(stage)
+        kernels = totals.kernels["forward"] + totals.kernels["backward"]
+        calls = totals.collectives["forward"] + totals.collectives["backward"]
+        priced = [(call.nbytes, count * costs.collective_seconds(call, program)) for call, count in calls.items()]
+        for work, count in kernels.items():
+            seconds = compute.seconds(work, device, costs.sizes) - device.op_seconds
+            priced.append((work.flops or work.moved_bytes, count * seconds))
+        for amount, seconds in priced:
+            if seconds > 0 and costs.sizes(amount):
+                rates[amount] += copies * seconds / costs.sizes(amount)
+    passes = (
+        table.micro_batches
+        / table.ranks
+        * prediction.step_seconds
+        / (prediction.step_seconds - prediction.bubble_seconds)
+    )
+    return passes * sympy.Add(*(rate * amount for amount, rate in rates.items()))

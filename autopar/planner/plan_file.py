@@ -5,10 +5,10 @@ import os
 from dataclasses import fields
 from typing import Any
 
-from autopar.cost_models.cluster_file import cluster_fields
 from autopar.cost_models.hardware import Cluster
-from autopar.documents import write_document
-from autopar.plan_format import VERSION
+from autopar.formats.cluster import cluster_fields
+from autopar.formats.documents import write_document
+from autopar.formats.plan import VERSION
 from autopar.strategy import Strategy, read_strategy
 
 __all__ = ["read_strategy", "strategy_fields", "write_plan"]

@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from itertools import pairwise
 from typing import Any
 
 from autopar.errors import StrategyError
 from autopar.passes.context import TIE, budget_bytes
-from autopar.planner.candidates import MODES, Candidate, candidates, meshes
-from autopar.planner.estimator import Estimate, Estimator
+from autopar.planner.candidates import Candidate, candidates, meshes
+from autopar.planner.estimator import Estimate, Estimator, by_merit
 from autopar.strategy import Strategy, compute_dtype, offload_tiers
 
 _MOST_FOR_COMPARISON = 40
@@ -33,6 +32,9 @@ def search(
     base = Strategy(**fixed)
     pinned = {name for name, value in fixed.items() if value != "auto" and (value is not None or name == "offload")}
     notes = []
+    if "partition" not in pinned and estimator.traced(base, 1).stacks:
+        # Ranks that own whole tensors all differ, and a few blocks could not stand for theirs.
+        base = replace(base, partition="even")
     if "micro_batches" not in pinned and (obstacle := estimator.workload.obstacle_to_cutting(compute_dtype(base))):
         pinned.add("micro_batches")
         notes.append(f"micro_batches: 1, since {obstacle}. Pin micro_batches to cut the batch all the same.")
@@ -60,7 +62,7 @@ def search(
     def price(strategy: Strategy) -> Estimate:
         report(repr(strategy))
         found = estimator.estimate(strategy, global_batch // (strategy.dp or 1))
-        if "offload" in pinned or not strategy.offload or found.stored_bytes:
+        if "offload" in pinned or not strategy.offload or found.prediction.stored_bytes:
             estimates.append(found)
         return found
 
@@ -80,36 +82,23 @@ def search(
     for each in {id(each): each for family, each in leanest.items() if family not in best}.values():
         price(each.strategy)
     if fitting := [each for each in estimates if each.fits]:
-        leader = min(fitting, key=lambda each: each.step_seconds).strategy
+        leader = _open(min(fitting, key=lambda each: each.step_seconds).strategy, base)
         if "recompute" not in pinned and leader.recompute != "none" and not offload_tiers(leader):
-            estimates += _blend([price(replace(leader, recompute=mode)) for mode in MODES])
+            price(replace(leader, recompute="auto"))
         if pinned.isdisjoint({"zero", "overrides"}) and leader.zero == 3:
             for strategy in _partly_sharded(estimator, leader):
                 price(strategy)
     distinct = {repr(each.strategy): each for each in estimates}.values()
-    ranked = sorted(
-        distinct, key=lambda each: (0, each.step_seconds, each.peak_bytes) if each.fits else (1, each.peak_bytes, 0)
-    )
-    return Found(ranked, [*notes, *dict.fromkeys(refused.values())])
+    return Found(by_merit(distinct), [*notes, *dict.fromkeys(refused.values())])
+
+
+def _open(chosen: Strategy, base: Strategy) -> Strategy:
+    """Without the choices that the passes made, so that they make them again for a variant."""
+    return replace(chosen, bucket_mb=base.bucket_mb, partition=base.partition)
 
 
 def _families(candidate: Candidate) -> list[tuple[Any, ...]]:
     return [tuple(map(candidate.field, names)) for names in _FAMILIES]
-
-
-def _blend(ladder: list[Estimate]) -> Iterator[Estimate]:
-    """Between a mode that does not fit and the next that does, `"auto"` lets some blocks take each."""
-    for rich, lean in pairwise(ladder):
-        if lean.fits and not rich.fits and rich.step_seconds < lean.step_seconds:
-            share = (rich.peak_bytes - lean.budget_bytes) / (rich.peak_bytes - lean.peak_bytes)
-            spare = lean.budget_bytes - lean.peak_bytes
-            yield replace(
-                lean,
-                strategy=replace(lean.strategy, recompute="auto", memory_budget=lean.budget_bytes),
-                step_seconds=rich.step_seconds + share * (lean.step_seconds - rich.step_seconds),
-                compute_seconds=rich.compute_seconds + share * (lean.compute_seconds - rich.compute_seconds),
-                memory_bytes={**lean.memory_bytes, "activations": lean.memory_bytes["activations"] + spare},
-            )
 
 
 def _partly_sharded(estimator: Estimator, strategy: Strategy) -> Iterator[Strategy]:

@@ -1,6 +1,6 @@
 """A model and its inputs as the planner sees them: traces, made without weights, ranks or a GPU."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,7 +17,7 @@ from autopar.errors import AutoparError, CaptureError
 from autopar.ir.facts import facts
 from autopar.ir.program import Parameter, Program
 from autopar.planner.cutting import obstacle_to_cutting
-from autopar.planner.shallow import KEPT, Stack, find_stacks, shortened
+from autopar.planner.stacks import KEPT, Stack, find_stacks, shortened
 from autopar.torch_private import pytree
 
 
@@ -36,10 +36,12 @@ class GivenTrace:
     """A workload of which there is one trace already, at the only batch size that will be asked for."""
 
     program: Program
+    shorter: Callable[[], Traced | None] = lambda: None
+    """Traces the model with its stacks shortened."""
     tokens_per_sample: int = 1
 
     def at(self, samples: int, dtype: torch.dtype | None, whole: bool = False) -> Traced:
-        return Traced(self.program, [], self.program.parameters)
+        return (not whole and self.shorter()) or Traced(self.program, [], self.program.parameters)
 
     def obstacle_to_cutting(self, dtype: torch.dtype | None) -> str | None:
         return "the batch is given"
@@ -111,22 +113,14 @@ class Workload:
 
     def _trace(self, samples: int, dtype: torch.dtype | None, whole: bool) -> Traced:
         if (key := (samples, dtype, whole)) not in self._traces:
-            stacks = [] if whole else find_stacks(self.model)
+            run = partial(self._run, samples, dtype)
             with _as_if_fp32(self.model, dtype is not None):
-                parameters = describe_parameters(self.model)
-                try:
-                    with shortened(self.model, stacks):
-                        source = self._run(samples, dtype)
-                    is_faithful = all(_runs_in_turn(source[0].program, stack) for stack in stacks)
-                except CaptureError:
-                    if not stacks:
-                        raise
-                    is_faithful = False  # The model counts on its depth, as a loop over `range(n)` does.
-            self._traces[key] = (
-                Traced(source[0].program, stacks, parameters, source)
-                if is_faithful
-                else self._trace(samples, dtype, True)
-            )
+                if whole:
+                    source = run()
+                    traced: Traced | None = Traced(source[0].program, [], source[0].program.parameters, source)
+                else:
+                    traced = trace_shortened(self.model, run)
+            self._traces[key] = traced or self._trace(samples, dtype, True)
         return self._traces[key]
 
     def _run(self, samples: int, dtype: torch.dtype | None) -> tuple[Trace, Call]:
@@ -139,6 +133,20 @@ class Workload:
         if not traced.program.trains:
             raise AutoparError("No output of this model has a gradient, so there is no training step to plan.")
         return traced, call
+
+
+def trace_shortened(model: nn.Module, run: Callable[[], tuple[Trace, Call]]) -> Traced | None:
+    """What `run` traces while the model's stacks are shortened. None if that cannot stand for the whole model."""
+    if not (stacks := find_stacks(model)):
+        return None
+    parameters = describe_parameters(model)
+    try:
+        with shortened(model, stacks):
+            source = run()
+    except CaptureError:
+        return None  # The model counts on its depth, as a loop over `range(n)` does.
+    program = source[0].program
+    return Traced(program, stacks, parameters, source) if all(_runs_in_turn(program, each) for each in stacks) else None
 
 
 def _runs_in_turn(program: Program, stack: Stack) -> bool:

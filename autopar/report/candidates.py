@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Sequence
 
 from autopar.ir.listing import format_bytes, format_seconds
-from autopar.passes.order import Outcome
 from autopar.planner.estimator import Estimate
 from autopar.report.drawing import legend
+from autopar.report.explanation import Explanation
 from autopar.report.markup import Markup, caption, join, table, tag
 from autopar.report.step import KINDS
 from autopar.strategy import Strategy, offload_tiers, timetable
@@ -39,7 +39,7 @@ def strategies(estimates: Sequence[Estimate]) -> Markup:
             f"{len(estimates)}. The charts below are of the first."
         ),
         table(_HEADER, rows[:_OPEN_ROWS], "figures"),
-        legend((kind, kind) for kind in KINDS if any(each.memory_bytes.get(kind) for each in listed)),
+        legend((kind, kind) for kind in KINDS if any(each.prediction.memory_bytes.get(kind) for each in listed)),
     ]
     if any(each.strategy.overrides for each in listed):
         parts.append(caption("ZeRO “3 (2 in 4)” is stage 3 with stage 2 in 4 overrides. Point at it to list them."))
@@ -51,21 +51,21 @@ def strategies(estimates: Sequence[Estimate]) -> Markup:
 
 
 def _row(place: int, estimate: Estimate, largest_bytes: int) -> list[str]:
-    strategy, mesh = estimate.strategy, estimate.detail.timing.program.mesh
+    strategy, mesh = estimate.strategy, estimate.resolution.mesh
     overrides = "\n".join(f"{pattern}: {dict(settings)}" for pattern, settings in strategy.overrides.items())
     peak, tiers = format_bytes(estimate.peak_bytes), " and ".join(sorted(offload_tiers(strategy)))
     return [
         str(place),
         str(mesh.size("dp")),
-        str(mesh.tp),
+        str(mesh.size("tp")),
         pipeline_label(strategy),
         tag("abbr", _stages(strategy), title=overrides) if overrides else str(strategy.zero),
-        str(mesh.shard) if mesh.shard > 1 else "-",
-        strategy.partition if mesh.shard > 1 else "-",
-        "yes" if strategy.sequence_parallel is True and mesh.tp > 1 else "no",
+        str(mesh.size("shard")) if mesh.size("shard") > 1 else "-",
+        strategy.partition if mesh.size("shard") > 1 else "-",
+        "yes" if strategy.sequence_parallel is True and mesh.size("tp") > 1 else "no",
         strategy.recompute,
         str(strategy.micro_batches),
-        f"{format_bytes(estimate.stored_bytes)} to {tiers}" if estimate.stored_bytes else "-",
+        f"{format_bytes(estimate.prediction.stored_bytes)} to {tiers}" if estimate.prediction.stored_bytes else "-",
         format_seconds(estimate.step_seconds),
         f"{estimate.tokens / estimate.step_seconds:,.0f}",
         f"{estimate.utilisation:.0%}",
@@ -87,22 +87,22 @@ def _stages(strategy: Strategy) -> str:
 
 def _memory_bar(estimate: Estimate, largest_bytes: int) -> Markup:
     scale, left, parts = (_BAR - 2) / largest_bytes, 0.0, []
-    held = [kind for kind in KINDS if estimate.memory_bytes.get(kind)]
+    held = [kind for kind in KINDS if estimate.prediction.memory_bytes.get(kind)]
     for kind in held:
-        width = estimate.memory_bytes[kind] * scale
+        width = estimate.prediction.memory_bytes[kind] * scale
         parts.append(tag("path", d=f"M{left:.1f} 2h{width:.1f}v10H{left:.1f}Z", class_=kind))
         left += width
     budget = estimate.budget_bytes * scale
     parts.append(tag("line", x1=budget, x2=budget, y1=0, y2=14, class_="budget"))
-    kinds = ", ".join(f"{kind} {format_bytes(estimate.memory_bytes[kind])}" for kind in held)
+    kinds = ", ".join(f"{kind} {format_bytes(estimate.prediction.memory_bytes[kind])}" for kind in held)
     return tag("svg", tag("title", kinds), *parts, width=_BAR, height=14, role="img")
 
 
-def alternatives(outcomes: Sequence[Outcome]) -> Markup:
+def alternatives(explanation: Explanation) -> Markup:
     rows = [
         (outcome.name, each.subject, tag("b", each.choice), "\n".join(each.alternatives).replace("; ", "\n"))
-        for outcome in outcomes
-        for each in outcome.decisions
+        for outcome in explanation.outcomes
+        for each in explanation.resolution.decisions(outcome)
         if each.alternatives
     ]
     if not rows:

@@ -25,27 +25,27 @@ def partition_chart(step: Step) -> Markup:
     edges = [LEFT + (bar + side) * pitch for bar in range(len(shown)) for side in (0.1, 0.9)]
     layers = {kind: np.kron(each[shown], [1, 0])[:-1] for kind, each in held.items()}
     parts = [byte_axis(top_bytes, _BOTTOM), stacked(layers, edges, _BOTTOM, (_BOTTOM - TOP) / top_bytes)]
-    firsts = [each[0] for each in np.array_split(np.arange(mesh.shard), len(shown))]
+    firsts = [each[0] for each in np.array_split(np.arange(mesh.size("shard")), len(shown))]
     parts.append(label("rank", LEFT - 8, _BOTTOM + 18, "end"))
     for bar in range(0, len(shown), -(-len(shown) // _MOST_LABELS)):
-        parts.append(label(str(firsts[bar] * mesh.tp), LEFT + (bar + 0.5) * pitch, _BOTTOM + 18))
+        parts.append(label(str(firsts[bar] * mesh.size("tp")), LEFT + (bar + 0.5) * pitch, _BOTTOM + 18))
 
     heaviest = int(np.argmax(totals))
-    sentences = [f"Model state after backward on the {mesh.shard:,} ranks of a shard group."]
-    if mesh.shard == 1:
+    sentences = [f"Model state after backward on the {mesh.size('shard'):,} ranks of a shard group."]
+    if mesh.size("shard") == 1:
         sentences = ["Model state after backward. Every data-parallel rank has all of it."]
     elif partition and format_bytes(totals.min()) == format_bytes(totals.max()):
         sentences.append(f"With the partition “{partition.kind}”, each has {format_bytes(totals.max())}.")
     elif partition:
         sentences.append(
-            f"With the partition “{partition.kind}”, the heaviest is rank {heaviest * mesh.tp} with "
+            f"With the partition “{partition.kind}”, the heaviest is rank {heaviest * mesh.size('tp')} with "
             f"{format_bytes(totals.max())}; the mean is {format_bytes(totals.mean())} and the lightest has "
             f"{format_bytes(totals.min())}."
         )
-    if mesh.shard > 1 and (groups := mesh.replica * mesh.tp) > 1:
+    if mesh.size("shard") > 1 and (groups := mesh.size("replica") * mesh.size("tp")) > 1:
         sentences.append(f"The {mesh.world_size:,} ranks form {groups:,} such groups.")
-    if len(shown) < mesh.shard:
-        sentences.append(f"A bar is the heaviest of up to {-(-mesh.shard // len(shown))} neighbours.")
+    if len(shown) < mesh.size("shard"):
+        sentences.append(f"A bar is the heaviest of up to {-(-mesh.size('shard') // len(shown))} neighbours.")
     return join(
         (
             caption(" ".join(sentences)),

@@ -8,7 +8,13 @@ from autopar.report.markup import Markup, caption, join, tag
 from autopar.report.step import COLUMNS, Lanes
 
 _HEIGHT, _PITCH = 34, 44
-_AXES = {"tp": "tensor parallel", "shard": "shard group", "replica": "replicas", "dp": "data parallel"}
+_AXES = {
+    "tp": "tensor parallel",
+    "shard": "shard group",
+    "replica": "replicas",
+    "dp": "data parallel",
+    "pp": "pipeline",
+}
 
 
 def timeline_chart(lanes: Lanes, what: str) -> Markup:

@@ -14,9 +14,10 @@ from typing import Any, Literal, TypeAlias
 import sympy
 from torch import fx
 
-from autopar.ir import ops
-from autopar.ir.facts import TensorType, facts
-from autopar.samples.factors import RESHAPES, ROWS, Factors, Rule, counts_groups, is_tensor, rule_of
+from autopar.ir import op_table, ops
+from autopar.ir.factors import ROWS, Factors, Rule
+from autopar.ir.facts import TensorType, facts, is_tensor
+from autopar.ir.index_factors import counts_groups
 
 Port: TypeAlias = tuple[fx.Node, int]
 """A tensor: a node, and which of its results."""
@@ -53,8 +54,10 @@ class Wiring:
         for node in nodes:
             if not hasattr(node.target, "tags") or counts_groups(node):
                 continue
-            is_reshape = ops.name_of(node) in RESHAPES
-            rule = self.rules[node] = Rule([(node.args[0], ())], [()]) if is_reshape else rule_of(node)
+            is_reshape = ops.is_reshape(node)
+            rule = self.rules[node] = (
+                Rule([(node.args[0], ())], [()]) if is_reshape else op_table.entry(node).factors(node)
+            )
             self.inputs[node] = [(port(each), factors) for each, factors in rule.inputs if is_tensor(each)]
             self.outputs[node] = [((node, i), each) for i, each in enumerate(rule.outputs) if each is not None]
             for each, _ in self.inputs[node] + self.outputs[node]:
@@ -95,7 +98,7 @@ class Axes:
 
     def _implied(self, node: fx.Node) -> list[tuple[Port, Axis]]:
         tensors = self._inputs(node) + self.wiring.outputs[node]
-        if ops.name_of(node) in RESHAPES:
+        if ops.is_reshape(node):
             (left, _), (right, _) = tensors
             moved = ((target, self._reshaped(source, target)) for source, target in ((left, right), (right, left)))
             return [(target, axis) for target, axis in moved if axis]
@@ -138,7 +141,7 @@ class Axes:
         if (rule := self.wiring.rules.get(node)) is None:
             return "none"
         inputs, outputs = self._inputs(node), self.wiring.outputs[node]
-        if ops.name_of(node) in RESHAPES:
+        if ops.is_reshape(node):
             (source, _), (target, _) = *inputs, *outputs
             if source not in self._found and target not in self._found:
                 return "none"

@@ -15,17 +15,29 @@ import torch
 from torch import fx
 
 from autopar.ir import ops
-from autopar.ir.facts import facts
+from autopar.ir.facts import facts, is_tensor, shape
+from autopar.ir.index_factors import counts_groups
 from autopar.ir.program import Program
 from autopar.samples.axes import Axes, Axis, Relation, Wiring
-from autopar.samples.factors import FILLS, NLL_LOSSES, RESHAPES, counts_groups, is_tensor, shape
 from autopar.samples.values import selecting_mask, size_definitions
 
 Kind: TypeAlias = Literal["shared", "sample", "total", "sum", "mixed"]
 """A value is the same for any batch, has a part per sample, is a total, is affine in terms, or is none of these."""
 
 _PRODUCTS = ("mm", "bmm", "mv", "dot")
-_LINEAR = RESHAPES | {"getitem", "alias", "clone", "_to_copy", "neg", "sum", "mean", "select", "expand", "t", "slice"}
+_LINEAR = ops.RESHAPES | {
+    "getitem",
+    "alias",
+    "clone",
+    "_to_copy",
+    "neg",
+    "sum",
+    "mean",
+    "select",
+    "expand",
+    "t",
+    "slice",
+}
 _LINEAR |= {"nan_to_num"}  # It guards against a batch without labels, and changes no other.
 _ADDITIONS = ("add", "sub", "rsub", "stack", "cat", "where", "masked_fill")
 
@@ -84,7 +96,7 @@ class Forward:
         needed = self.ancestors([*self.results, *self.updates])
         self.nodes = [node for node in program.phase("forward") if node in needed]
         self.wiring = Wiring(self.nodes, sizes)
-        changing = {ops.operand(each) for each in writes if facts(ops.operand(each)).dp != "split"}
+        changing = {ops.operand(each) for each in writes if facts(ops.operand(each)).layout("dp") != "split"}
         self.known: set[fx.Node] = set()
         """The nodes that can be computed ahead of the graph."""
         for node in self.nodes:
@@ -99,7 +111,7 @@ class Forward:
 
     def sources(self, node: fx.Node) -> list[fx.Node]:
         """The nodes whose values it reads, as tensors or through `item()`."""
-        tensors = [] if ops.name_of(node) in FILLS else node.all_input_nodes
+        tensors = [] if ops.is_fill(node) else node.all_input_nodes
         return tensors + [each for each in self._definers((node.args, node.kwargs)) if not is_tensor(each)]
 
     def is_size_known(self, size: Any) -> bool:
@@ -129,7 +141,7 @@ class Forward:
         state = (
             each for each in self.ancestors([stored]) if (origin := facts(each).origin) and origin.kind == "tensor"
         )
-        return any(facts(each).dp != "split" and shape(each) == shape(stored) for each in state)
+        return any(facts(each).layout("dp") != "split" and shape(each) == shape(stored) for each in state)
 
 
 def read(forward: Forward, axes: Axes, has_totals: bool) -> Reading:
@@ -143,10 +155,10 @@ def is_mean(term: fx.Node) -> bool:
 
 def counts_labels(term: fx.Node) -> bool:
     """Whether it divides by the number or the weight of its labels. Labels that `argmax` made are never ignored."""
-    if ops.name_of(term) not in NLL_LOSSES or not is_mean(term):
+    if ops.name_of(term) not in ops.NLL_LOSSES or not is_mean(term):
         return False
     labels = ops.operand(term, 1)
-    while ops.name_of(labels) in RESHAPES or labels.target is operator.getitem:
+    while ops.is_reshape(labels) or labels.target is operator.getitem:
         labels = ops.operand(labels)
     ignored = ops.argument(term, "ignore_index")
     are_predicted = ops.name_of(labels) in ("argmax", "argmin", "max", "min")
@@ -205,7 +217,7 @@ class _Reader:
 
     def _kind(self, node: fx.Node) -> Kind:
         if node.op == "placeholder":
-            if self.axes.of(node) and facts(node).dp != "split":
+            if self.axes.of(node) and facts(node).layout("dp") != "split":
                 self._conflicts(node, "would have to be cut too, but is no tensor of the batch")
                 self.paired.remove(node)
             return "sample" if self.axes.of(node) else "shared"
@@ -224,7 +236,7 @@ class _Reader:
         if ops.name_of(node) == "masked_scatter" and self.axes.of(node):
             return self._deals_out(node)
         relation = self.axes.relation(node)
-        is_fill = ops.name_of(node) in FILLS
+        is_fill = ops.is_fill(node)
         strays = not is_fill and self.axes.strays_into(node) and not self._overwrites_fill(node)
         if relation == "conflict" or strays or self._picks_given_rows(node, relation):
             return self._conflicts(node, "does not treat the positions along that dimension alike")
@@ -257,7 +269,7 @@ class _Reader:
     def _overwrites_fill(self, node: fx.Node) -> bool:
         listed = [each for each, _ in self.forward.wiring.rules[node].inputs]
         strays = (each for each in node.all_input_nodes if self.axes.of(each) and each not in listed)
-        return all(ops.name_of(each) in FILLS for each in strays)
+        return all(ops.is_fill(each) for each in strays)
 
     def _picks_given_rows(self, node: fx.Node, relation: Relation) -> bool:
         """Row numbers that came with the batch, such as a graph's edges, do not hold for a piece."""
@@ -265,7 +277,7 @@ class _Reader:
             return False
         indices = [each for each in node.all_input_nodes[1:] if facts(each).value.dtype is torch.int64]
         rows = node.args[0] if relation == "reduces" else node
-        are_given = any(each in self.forward.known and facts(each).dp == "split" for each in indices)
+        are_given = any(each in self.forward.known and facts(each).layout("dp") == "split" for each in indices)
         return are_given and self.axes.of(rows) is not None  # type: ignore[arg-type]
 
     def _check_operands(self, node: fx.Node, sources: list[fx.Node]) -> None:
@@ -292,7 +304,7 @@ class _Reader:
         is_loss = ops.argument(node, "reduction") in (ops.MEAN, ops.SUM)
         if not (is_loss or name in ("sum", "nansum", "mean", *_PRODUCTS)):
             return self._interacts(node)
-        if name in NLL_LOSSES and self.axes.of(ops.operand(node, 1)) is None:
+        if name in ops.NLL_LOSSES and self.axes.of(ops.operand(node, 1)) is None:
             return self._interacts(node)
         if counts_labels(node):
             is_known = self.forward.known.issuperset(node.all_input_nodes[1:])

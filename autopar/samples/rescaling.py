@@ -15,9 +15,8 @@ import torch
 from torch import fx
 
 from autopar.ir import ops
-from autopar.ir.facts import Facts, Origin, TensorType, facts, tensor_types
+from autopar.ir.facts import Facts, Origin, TensorType, facts, shape, tensor_types
 from autopar.ir.program import Builder, Program
-from autopar.samples.factors import NLL_LOSSES, shape
 from autopar.samples.reading import Obstacle
 from autopar.samples.weighting import InexactError
 
@@ -58,7 +57,7 @@ def rescaled(program: Program, terms: Sequence[fx.Node], totals: Sequence[fx.Nod
             term, gradient = entries[node], copies[ops.operand(node)]
             place = {"module": facts(node).module, "source": facts(node).source}
             changed = {0: call(aten.mul.Tensor, (gradient, factors[term]), gradient, **place)}
-            if ops.name_of(term) in NLL_LOSSES and ops.argument(term, "weight") is not None:
+            if ops.name_of(term) in ops.NLL_LOSSES and ops.argument(term, "weight") is not None:
                 changed[6] = unless_empty(copies[ops.argument(node, "total_weight")], term, 1.0, "backward")
             builder.copy(node)
             for position, argument in changed.items():

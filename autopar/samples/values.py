@@ -9,9 +9,8 @@ import torch
 from torch import fx
 
 from autopar.ir import ops
-from autopar.ir.facts import facts
+from autopar.ir.facts import facts, shape
 from autopar.ir.program import Program
-from autopar.samples.factors import FILLS, shape
 
 
 def size_definitions(program: Program) -> dict[sympy.Symbol, tuple[fx.Node, tuple[int, ...]]]:
@@ -71,9 +70,9 @@ class Values:
     def _compute(self, node: fx.Node) -> Any:
         if origin := facts(node).origin:
             tensor = self.tensors[origin.index].detach()
-            return tensor.to(self.device) if facts(node).dp == "split" else tensor
+            return tensor.to(self.device) if facts(node).layout("dp") == "split" else tensor
         args, kwargs = list(node.args), node.kwargs
-        if ops.name_of(node) in FILLS and node.all_input_nodes:
+        if ops.is_fill(node) and node.all_input_nodes:
             like = facts(ops.operand(node)).value
             sizes = list(map(self, like.shape)) if ops.name_of(node).endswith("_like") else []
             args[0] = torch.empty(sizes, dtype=like.dtype, device=self.device)

@@ -37,6 +37,6 @@ def verify(
         raise AutoparError(f"world_size={world_size!r} is not valid. Give a whole number of ranks, 1 or more.")
     with_degrees(as_strategy(strategy), world_size)
     split_example(example_inputs)
-    check_passes(passes, PASSES)
+    check_passes(passes, [each.name for each in PASSES])
     arguments = (model, as_strategy(strategy), example_inputs, passes)
     return run_on_ranks(check_rank, arguments, world_size, _DEADLINE_SECONDS)

@@ -16,7 +16,7 @@ from autopar.ir import ops
 from autopar.ir.facts import facts
 from autopar.ir.program import Program
 from autopar.ir.split import Split
-from autopar.runtime.world import World
+from autopar.runtime.comm.world import World
 from autopar.verification.closeness import describe, error, outlet_errors, tolerance
 from autopar.verification.observed import Observed, Outlet
 from autopar.verification.outlets import outlet_name, sinks
@@ -65,26 +65,28 @@ class Baseline:
                 world.all_reduce(total, "dp")
                 expected[kind, index] = total / world.mesh.size("dp")
             elif kind == "gradient" and index in program.splits:
-                expected[kind, index] = program.splits[index].split.take(value, world.index("tp"), world.mesh.tp)
+                expected[kind, index] = program.splits[index].split.take(value, *world.place("tp"))
         return expected
 
     def _node_errors(self, program: Program, seen: Observed) -> dict[fx.Node, float]:
         nodes = [node for node in program.nodes if node.name in seen.values and self._places[node.name] == _place(node)]
-        sums = self._summed({node.name: seen.values[node.name] for node in nodes if facts(node).tp == "partial"})
+        sums = self._summed(
+            {node.name: seen.values[node.name] for node in nodes if facts(node).layout("tp") == "partial"}
+        )
         errors = {}
         expected: torch.Tensor | None
         for node in nodes:
             actual, expected = sums.get(node.name, seen.values[node.name]), self._seen.values[node.name]
-            if isinstance(split := facts(node).tp, Split):
+            if isinstance(split := facts(node).layout("tp"), Split):
                 expected = self._part(expected, split, program)
             if expected is not None and actual.shape == expected.shape:
                 errors[node] = error(actual, expected)
         return errors
 
     def _summed(self, terms: dict[str, torch.Tensor]) -> dict[str, Any]:
-        if self._world.mesh.tp == 1:
+        if self._world.mesh.size("tp") == 1:
             return terms
-        gathered: list[Any] = [None] * self._world.mesh.tp
+        gathered: list[Any] = [None] * self._world.mesh.size("tp")
         dist.all_gather_object(gathered, terms, self._world.group("tp"))
         return {name: sum(each.get(name, 0) for each in gathered) for name in terms}
 
@@ -96,7 +98,7 @@ class Baseline:
         outer, units, *parts = map(int, sizes)
         if whole.shape[split.dim] % (outer * units) or (parts and outer * sum(parts) != whole.shape[split.dim]):
             return None
-        return Split(split.dim, outer, units, tuple(parts)).take(whole, self._world.index("tp"), self._world.mesh.tp)
+        return Split(split.dim, outer, units, tuple(parts)).take(whole, *self._world.place("tp"))
 
     def _locate(self, program: Program, wrong: dict[Outlet, float], errors: dict[fx.Node, float]) -> Difference:
         """The first differing value that a wrong outlet comes from, with no agreeing value in between."""

@@ -11,11 +11,11 @@ import torch.distributed as dist
 from torch import nn
 
 from autopar.capture.call import split_example
-from autopar.compiler import compile
-from autopar.engine import Engine
+from autopar.compiler.engine import Engine
 from autopar.errors import AutoparError
 from autopar.ir import ops
 from autopar.ir.program import Program
+from autopar.module.entry import compile
 from autopar.passes.order import Outcome
 from autopar.passes.user_pass.definition import Pass
 from autopar.strategy import Strategy, compute_dtype, timetable

@@ -68,9 +68,7 @@ def rank_script(stages: Sequence[Program], timetable: Timetable, exchange: Progr
         step: list[Entry] = [*_group_calls(first, "forward"), *_backward(first, defer=False)]
     else:
         step = list(_micro_batches(stages, timetable))
-    if first.cut and first.partition:
-        step += _tied_gradient_sums(first)
-    return [*step, *_group_calls(exchange, "update")]
+    return [*step, *_tied_gradient_sums(first), *_group_calls(exchange, "update")]
 
 
 def _group_calls(program: Program, phase: Phase) -> Iterator[GroupCall]:
@@ -111,7 +109,7 @@ def _backward(program: Program, defer: bool) -> Iterator[GroupCall]:
 
 
 def _tensor_parallel_mean(program: Program, contents: str, nbytes: Size) -> Iterator[GroupCall]:
-    if program.mesh.tp > 1 and nbytes != 0:
+    if program.mesh.size("tp") > 1 and nbytes != 0:
         call = Collective("all_reduce", "tp", nbytes)
         yield GroupCall(program.mesh.group("tp", program.rank), call, contents, Place("backward"))
 
@@ -119,7 +117,7 @@ def _tensor_parallel_mean(program: Program, contents: str, nbytes: Size) -> Iter
 def _owned(program: Program, parameter: int) -> range:
     assert program.partition
     segment, slot = program.partition.places[parameter]
-    return segment.bucket.owned(slot, program.mesh.index("shard", program.rank), program.mesh.shard)
+    return segment.bucket.owned(slot, *program.mesh.place("shard", program.rank))
 
 
 def _micro_batches(stages: Sequence[Program], timetable: Timetable) -> Iterator[Entry]:
@@ -129,9 +127,9 @@ def _micro_batches(stages: Sequence[Program], timetable: Timetable) -> Iterator[
     early_backwards = [list(_backward(each, defer=mesh.size("dp") > 1)) for each in stages]
 
     def transfer(message: Message) -> Transfer:
-        sender, receiver = (pipeline[each.stage % mesh.pp] for each in (message.sender, message.receiver))
+        sender, receiver = (pipeline[each.stage % mesh.size("pp")] for each in (message.sender, message.receiver))
         task, phase = message.sender if sender == rank else message.receiver, _phase(message.sender)
-        program = stages[task.stage // mesh.pp]
+        program = stages[task.stage // mesh.size("pp")]
         if sender == rank:
             values = {node: ops.operand(node) for node in program.calls(ops.send)}
         else:
@@ -144,11 +142,11 @@ def _micro_batches(stages: Sequence[Program], timetable: Timetable) -> Iterator[
         if not isinstance(entry, Task):
             yield tuple(map(transfer, entry))
         elif not entry.is_backward:
-            yield from _group_calls(stages[entry.stage // mesh.pp], "forward")
+            yield from _group_calls(stages[entry.stage // mesh.size("pp")], "forward")
         elif entry.micro_batch + 1 < timetable.micro_batches:
-            yield from early_backwards[entry.stage // mesh.pp]
+            yield from early_backwards[entry.stage // mesh.size("pp")]
         else:
-            yield from _backward(stages[entry.stage // mesh.pp], defer=False)
+            yield from _backward(stages[entry.stage // mesh.size("pp")], defer=False)
 
 
 def _phase(task: Task) -> Phase:
@@ -159,11 +157,9 @@ def _tied_gradient_sums(program: Program) -> Iterator[Entry]:
     """The first stage that holds a weight gets the others' terms of its gradient, and hands the sum back."""
     mesh, rank = program.mesh, program.rank
     pipeline = mesh.group("pp", rank)
-    for index, parameter in enumerate(program.parameters):
-        if not program.holds(index) or len(program.holders(index)) == 1:
-            continue
+    for index in map(ops.literal, program.calls(ops.sum_over_stages)):
         first, *others = (pipeline[each] for each in program.holders(index))
-        contents = ((parameter.name, _owned(program, index)),)
+        contents = ((program.parameters[index].name, _owned(program, index)),)
         peers = others if rank == first else [rank]
         yield tuple(Transfer(each, first, "a gradient's term", contents, Place("backward")) for each in peers)
         yield tuple(Transfer(first, each, "a gradient's sum", contents, Place("backward")) for each in peers)

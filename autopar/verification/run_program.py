@@ -11,14 +11,13 @@ import torch
 from autopar.ir import ops
 from autopar.ir.facts import TensorType, facts
 from autopar.ir.program import Builder, Program
-from autopar.runtime.emit import emit
-from autopar.runtime.executable import Executable, Session
-from autopar.runtime.lazy_result import LazyResult
-from autopar.runtime.parcels import Delivery, share
-from autopar.runtime.sharded_tensor import ShardedTensor
-from autopar.runtime.stage_gradients import across_stages
-from autopar.runtime.step import Step
-from autopar.runtime.world import World
+from autopar.runtime.comm.messages import Delivery, share
+from autopar.runtime.comm.world import World
+from autopar.runtime.execute.emit import emit
+from autopar.runtime.execute.executable import Executable, Session
+from autopar.runtime.execute.lazy_result import LazyResult
+from autopar.runtime.execute.step import Step
+from autopar.runtime.state.sharded_tensor import ShardedTensor
 from autopar.verification.observed import Observed, tangents
 from autopar.verification.pinning import pinned
 
@@ -40,13 +39,16 @@ def run_program(
     is_bucketed = has_buckets(stages[0], world)
     programs = [_with_taps(each, names, seen) for each in (stages if is_cut else stages[:1])]
     runners = [Executable(each, session) if is_bucketed else _Unbucketed(each, world, parameters) for each in programs]
-    with torch.no_grad(), across_stages(session.gradients) if is_cut and is_bucketed else nullcontext():
-        _forward_and_backward(runners, len(stages) * world.mesh.pp if is_cut else 1, tensors, seen)
+    with (
+        torch.no_grad(),
+        runners[0].across_stages() if is_cut and isinstance(runners[0], Executable) else nullcontext(),
+    ):
+        _forward_and_backward(runners, len(stages) * world.mesh.size("pp") if is_cut else 1, tensors, seen)
     for node in (node for each in programs for node in each.calls(ops.write_back)):
         if (origin := facts(ops.operand(node)).origin) and origin.kind == "tensor":
             seen.outlets["update", origin.index] = tensors[origin.index]
     if is_cut:
-        parcels = [share(world, place, seen.outlets) for place in range(world.mesh.pp)]
+        parcels = [share(world, place, seen.outlets) for place in range(world.mesh.size("pp"))]
         seen.outlets = {}
         for outlet, value in (item for each in parcels for item in each.items()):
             seen.add(outlet, value)
@@ -61,10 +63,10 @@ def _forward_and_backward(runners: Sequence[Any], count: int, tensors: list[torc
     world = runners[0].world
 
     def inbox(stage: int) -> dict[Any, Any]:
-        return Delivery(world, (), (stage % world.mesh.pp,)).wait()[0] if 0 <= stage < count else {}
+        return Delivery(world, (), (stage % world.mesh.size("pp"),)).wait()[0] if 0 <= stage < count else {}
 
     def hand_on(stage: int, outbox: dict[Any, Any]) -> None:
-        Delivery(world, [(stage % world.mesh.pp, outbox)] if 0 <= stage < count else [], ()).wait()
+        Delivery(world, [(stage % world.mesh.size("pp"), outbox)] if 0 <= stage < count else [], ()).wait()
         outbox.clear()
 
     pending, results = [], []
@@ -127,19 +129,19 @@ class _Unbucketed:
     def read(self, index: int) -> torch.Tensor:
         weight = self._parameters[index].detach().to(facts(self._placeholders[index]).value.dtype).contiguous()
         split = self.program.splits.get(index)
-        return split.split.take(weight, self.world.index("tp"), self.world.mesh.tp) if split else weight
+        return split.split.take(weight, *self.world.place("tp")) if split else weight
 
     def run_forward(self, tensors: list[torch.Tensor], seed: int, inbox: Any, known_sizes: Any) -> tuple[Any, ...]:
         unsharded: Any = SimpleNamespace(world=self.world, weights=self)
         sizes = {each.symbol.name: each.hint for each in self.program.symbols} | known_sizes
         step = Step(unsharded, None, sizes, seed, inbox=inbox)  # type: ignore[arg-type]
         values = {("tensor", index): tensor for index, tensor in enumerate(tensors)}
-        results, saved = emit(self.program, "forward", self.world.backend).forward(step, values)
+        results, saved = emit(self.program, "forward").forward(step, values)
         return step, [results[index] for index in range(len(results))], saved
 
     def run_backward(self, step: Step, saved: dict[Any, Any], given: dict[int, torch.Tensor], *case: Any) -> Any:
         saved |= {("tangent", index): each for index, each in given.items()}
-        return emit(self.program, "backward", self.world.backend).forward(step, saved)[0]
+        return emit(self.program, "backward").forward(step, saved)[0]
 
 
 def _whole(value: Any) -> Any:

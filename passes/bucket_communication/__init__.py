@@ -17,24 +17,34 @@ from autopar.passes.bucket_communication.placement import Timing, schedule_for
 from autopar.passes.bucket_communication.rewrite import rewrite
 from autopar.passes.bucket_sizes import candidate_sizes
 from autopar.passes.context import Context
+from autopar.passes.declaration import compiler_pass
 
 
+@compiler_pass(after="overlap", needs=("partition",), settles={"schedule": "kind of call"})
 def bucket_communication(program: Program, context: Context) -> Program:
-    context.decisions += context.early
-    return bucketed(program, context.settled.schedule or program.schedule or choose_schedule(program, program, context))
-
-
-def bucketed(program: Program, schedule: Schedule) -> Program:
+    timing = Timing(program)
+    schedule = context.settled.schedule or _remembered_schedule(program, timing, context)
     weights, gradients = (tuple(map(program.refit, each)) for each in (schedule.weights, schedule.gradients))
     schedule = replace(schedule, weights=weights, gradients=gradients)
-    return replace(program, graph=rewrite(program, schedule, Timing(program)), schedule=schedule)
+    return replace(program, graph=rewrite(program, schedule, timing), schedule=schedule, extremes=None)
 
 
-def choose_schedule(program: Program, ordered_by: Program, context: Context) -> Schedule:
-    """The size is priced on `program`, so that what is recomputed never changes how gradients are summed."""
-    timing = Timing(program)
-    order = timing if ordered_by is program else Timing(ordered_by)
-    schedule = schedule_for(program, order, choose_size(program, timing, context))
+def _remembered_schedule(program: Program, timing: Timing, context: Context) -> Schedule:
+    """The candidates that earlier passes try out all have one."""
+    if program.extremes is None:
+        return _choose_schedule(program, timing, timing, context)
+    if (key := ("schedule", id(program.extremes))) not in context.memo:
+        plain, leanest = program.extremes
+        priced = Timing(plain)
+        schedule = _choose_schedule(plain, priced, priced if leanest is plain else Timing(leanest), context)
+        context.memo[key] = (schedule, tuple(context.decisions), program.extremes)
+    schedule, context.decisions[:], _ = context.memo[key]
+    return schedule
+
+
+def _choose_schedule(program: Program, timing: Timing, order: Timing, context: Context) -> Schedule:
+    """The size is priced on `timing`, so that what is recomputed never changes how gradients are summed."""
+    schedule = schedule_for(program, order, _choose_size(program, timing, context))
     if program.mesh.size("dp") == 1:
         return schedule
     regathers = sum(kind == "gather" for kind, _ in schedule.backward)
@@ -43,15 +53,17 @@ def choose_schedule(program: Program, ordered_by: Program, context: Context) -> 
     return schedule
 
 
-def choose_size(program: Program, timing: Timing, context: Context) -> int:
+def _choose_size(program: Program, timing: Timing, context: Context) -> int:
     assert program.partition
     if program.partition.bucket_bytes is not None:
         return program.partition.bucket_bytes
     if program.mesh.size("dp") == 1:
         return 0  # Nothing travels, and a buffer per tensor is allocated no earlier than eager would.
     sizes = candidate_sizes(program, context.strategy)
+    if len(sizes) == 1:
+        return context.choose("bucket size", {sizes[0]: 0.0}, {sizes[0]: format_bytes(sizes[0])})
     seconds = {each: timing.step_seconds(schedule_for(program, timing, each), context.costs) for each in sizes}
     if context.costs.cluster.backend == "gloo":
         # Each collective takes its time from the cores, so a tie is judged on what they add and not on the whole step.
-        seconds = {each: total - timing.elapsed[-1] for each, total in seconds.items()}
+        seconds = {each: total - timing.elapsed(context.costs)[-1] for each, total in seconds.items()}
     return context.choose("bucket size", seconds, {each: format_bytes(each) for each in sizes})

@@ -4,17 +4,20 @@ A position is an index into the trace's nodes: an action at position p happens j
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import accumulate, groupby
 from typing import Literal, TypeAlias
 
+import numpy as np
 from torch import fx
 
-from autopar.cost_models.prediction import CostModel
+from autopar.cost_models.costs import CostModel
 from autopar.cost_models.timeline import Event, Start, Wait, simulate
+from autopar.cost_models.unrolling import Unrolling
 from autopar.ir import ops
-from autopar.ir.collectives import gather_of, reduction_of, replica_sum_of
+from autopar.ir.collectives import Collective, gather_of, reduction_of, replica_sum_of
 from autopar.ir.facts import Phase, facts
 from autopar.ir.program import Program
 from autopar.ir.sharding import Bucket, Schedule, Segment, pack
@@ -58,8 +61,7 @@ class Timing:
             for sink in program.calls(ops.gradient)
         }
         self.trains = program.trains
-        self.elapsed: list[float] = []
-        """The seconds of local work before each position, once they have been asked for."""
+        self._elapsed: np.ndarray | None = None
 
     def need(self, phase: Phase, bucket: Bucket) -> int | None:
         return min((self.needed[phase][each] for each in bucket.parameters if each in self.needed[phase]), default=None)
@@ -134,7 +136,7 @@ class Timing:
             actions.append(Action(position, "reduce", index))
             in_flight.append(index)
             # A rank frees a bucket at its wait, so from stage 2 on only about two may be on their way.
-            allowed = 2 * schedule.bucket_bytes if self.partition.stage(bucket) >= 2 else math.inf
+            allowed = 2 * schedule.bucket_bytes if self.partition.zero(bucket) >= 2 else math.inf
             allowed = 0 if self.partition.offload(bucket) else allowed
             while len(in_flight) > 1 and sum(schedule.gradients[each].nbytes for each in in_flight) > allowed:
                 finish(in_flight.pop(0), position)
@@ -142,38 +144,61 @@ class Timing:
             finish(index, span.stop)
         return _in_order(actions + last)
 
+    @cached_property
+    def _unrolling(self) -> Unrolling:
+        return Unrolling(self.program)
+
+    def elapsed(self, costs: CostModel) -> np.ndarray:
+        """The seconds of local work before each moment of the step."""
+        if self._elapsed is None:
+            seconds = np.array([costs.node_seconds(node) for node in self.nodes])
+            self._elapsed = np.append(0.0, np.cumsum(seconds[self._unrolling.origins]))
+        return self._elapsed
+
     def step_seconds(self, schedule: Schedule, costs: CostModel) -> float:
-        events = self.events(schedule, [*self.forward(schedule), *self.backward(schedule)], costs)
-        exchanged = (gather_of(schedule.weights[each]) for each in exchanged_buckets(self.program, schedule))
-        events += [costs.collective_seconds(call, self.program) for call in exchanged]
+        """What the cost model would say of the bucketed graph, without the graph being written."""
+        program, unrolling, elapsed = self.program, self._unrolling, self.elapsed(costs)
+        exchange = [
+            Action(len(self.nodes), verb, each) for each in exchanged_buckets(program, schedule) for verb in _EXCHANGE
+        ]
+        phases: dict[Phase, list[Action]] = {
+            "forward": self.forward(schedule),
+            "backward": self.backward(schedule),
+            "update": exchange,
+        }
+        steps: list[tuple[Hashable, Collective | None]] = []
+        items = []
+        for phase, actions in phases.items():
+            for action in (each for each in actions if each.verb != "keep"):
+                verb = _WAITS.get(action.verb, action.verb)
+                bucket = (schedule.weights if verb == "gather" else schedule.gradients)[action.bucket]
+                call = None if action.verb in _WAITS else self._collective(verb, bucket)
+                steps.append(((verb, action.bucket), call))
+                block = unrolling.block_of(program.module_of(bucket.parameters)) if program.repeats else None
+                keeps_pace = action.verb == "reduced" and self.partition.zero(bucket) >= 2
+                items.append((action.position, phase, block, keeps_pace))
+        which, repetitions, keys = unrolling.unroll(items)
+        times = np.maximum.accumulate(elapsed[unrolling.moments_before(keys)])
+        seconds = [call and costs.collective_seconds(call, program) for _, call in steps]
+        events: list[Event] = []
+        for index, repetition, gap in zip(
+            which.tolist(), repetitions.tolist(), np.diff(times, prepend=0).tolist(), strict=True
+        ):
+            key, call = steps[index]
+            events += [
+                gap,
+                Start((key, repetition), call.axis, seconds[index] or 0.0) if call else Wait((key, repetition)),
+            ]
+        events.append(float(elapsed[-1] - times.max(initial=0.0)))
         return simulate(events, costs.cluster.backend).seconds
 
-    def events(self, schedule: Schedule, actions: Sequence[Action], costs: CostModel) -> list[Event]:
-        if not self.elapsed:
-            self.elapsed = [0.0, *accumulate(map(costs.node_seconds, self.nodes))]
-        program = self.program
-        events: list[Event] = []
-        position = 0
-        for action in actions:
-            events.append(self.elapsed[action.position] - self.elapsed[position])
-            position = action.position
-            if action.verb in _WAITS:
-                events.append(Wait((_WAITS[action.verb], action.bucket)))
-            elif action.verb != "keep":
-                if action.verb == "gather":
-                    call = gather_of(schedule.weights[action.bucket])
-                else:
-                    bucket = schedule.gradients[action.bucket]
-                    call = (
-                        reduction_of(bucket)
-                        if action.verb == "reduce"
-                        else replica_sum_of(bucket, program.mesh, program.rank)
-                    )
-                events.append(Start((action.verb, action.bucket), call.axis, costs.collective_seconds(call, program)))
-        events.append(self.elapsed[-1] - self.elapsed[position])
-        return events
+    def _collective(self, verb: Verb, bucket: Bucket) -> Collective:
+        if verb == "sum_replicas":
+            return replica_sum_of(bucket, self.program.mesh, self.program.rank)
+        return gather_of(bucket) if verb == "gather" else reduction_of(bucket)
 
 
+_EXCHANGE: tuple[Verb, ...] = ("gather", "gathered")
 _WAITS: dict[Verb, Verb] = {"gathered": "gather", "reduced": "reduce", "summed": "sum_replicas"}
 
 
@@ -196,7 +221,7 @@ def exchanged_buckets(program: Program, schedule: Schedule) -> list[int]:
     exchanged = [
         index
         for index, bucket in enumerate(schedule.weights)
-        if program.partition.stage(bucket) in (1, 2)
+        if program.partition.zero(bucket) in (1, 2)
         and any(program.parameters[each].trainable for each in bucket.parameters)
     ]
     return sorted(exchanged, key=urgency)
@@ -209,10 +234,10 @@ def schedule_for(program: Program, timing: Timing, bucket_bytes: int) -> Schedul
     """
     segments = [each for each in timing.partition.segments if program.serves(each.bucket.slots[0].parameter)]
     weights = tuple(
-        each for segment in segments if segment.stage for each in _buckets(program, segment, bucket_bytes, False)
+        each for segment in segments if segment.zero for each in _buckets(program, segment, bucket_bytes, False)
     )
     gradients = tuple(each for segment in segments for each in _buckets(program, segment, bucket_bytes, True))
-    sharded = [index for index, bucket in enumerate(weights) if timing.partition.stage(bucket) == 3]
+    sharded = [index for index, bucket in enumerate(weights) if timing.partition.zero(bucket) == 3]
     needs = _fill_gaps([timing.need("forward", weights[each]) for each in sharded])
     forward = tuple(bucket for _, bucket in sorted(zip(needs, sharded, strict=True)))
     if not timing.trains:
@@ -221,7 +246,7 @@ def schedule_for(program: Program, timing: Timing, bucket_bytes: int) -> Schedul
     again = sorted((need, each) for each in sharded if (need := timing.need("backward", weights[each])) is not None)
     # Backward would begin by gathering what forward has just freed, with nothing to hide that behind, so one bucket
     # stays. Not in a pipeline, where each forward in flight would keep it.
-    if len(again) > 2 and program.mesh.pp == 1 and not timing.partition.offload(weights[again[0][1]]):
+    if len(again) > 2 and program.mesh.size("pp") == 1 and not timing.partition.offload(weights[again[0][1]]):
         del again[0]
     starts = [timing.span["backward"].start, *(need for need, _ in again)]
     ready = _fill_gaps([timing.ready(bucket) for bucket in gradients])
@@ -246,10 +271,11 @@ def _buckets(program: Program, segment: Segment, limit_bytes: int, trainable_onl
         return program.parameters[index].trainable or not trainable_only
 
     if whole.owner is None:
-        if any(map(travels, whole.parameters)):
+        if any(map(travels, whole.parameters)) and not program.absent.issuperset(whole.parameters):
             yield whole
         return
-    for wanted, stretch in groupby(whole.parameters, travels):
-        for run in runs_within(program, stretch, limit_bytes) if wanted else ():
-            numels = {index: program.parameters[index].numel for index in run}
-            yield pack(numels, whole.dtype, whole.owner, program.mesh.shard)
+    for wanted, members in groupby(whole.parameters, travels):
+        for run in runs_within(program, members, limit_bytes):
+            if wanted and not program.absent.issuperset(run):
+                numels = {index: program.parameters[index].numel for index in run}
+                yield pack(numels, whole.dtype, whole.owner, program.mesh.size("shard"))

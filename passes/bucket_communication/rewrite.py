@@ -3,15 +3,15 @@
 import operator
 from collections import defaultdict
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import fx
 
-from autopar.ir import kernels, ops
-from autopar.ir.facts import Facts, Phase, TensorType, facts
+from autopar.ir import ops
+from autopar.ir.facts import Facts, Layout, Phase, TensorType, facts
 from autopar.ir.program import Builder, Program
 from autopar.ir.sharding import Bucket, Schedule
+from autopar.kernels import split as split_kernels
 from autopar.passes.bucket_communication.placement import Action, Timing, exchanged_buckets
 
 aten = torch.ops.aten
@@ -22,6 +22,7 @@ def rewrite(program: Program, schedule: Schedule, timing: Timing) -> fx.Graph:
     writer.copy_phase("forward", timing.forward(schedule))
     if program.trains:
         writer.copy_phase("backward", timing.backward(schedule))
+        writer.sum_shared_gradients()
         writer.exchange_weights(exchanged_buckets(program, schedule))
     return writer.builder.finish()
 
@@ -29,7 +30,9 @@ def rewrite(program: Program, schedule: Schedule, timing: Timing) -> fx.Graph:
 def _is_fresh(node: fx.Node) -> bool:
     """Whether backward allocates the value for its one reader, which may then overwrite it."""
     maker = ops.operand(node) if node.target is operator.getitem else node
-    allocates = getattr(maker.target, "namespace", None) == "aten" or maker.target is kernels.split_embedding_backward
+    allocates = (
+        getattr(maker.target, "namespace", None) == "aten" or maker.target is split_kernels.split_embedding_backward
+    )
     return allocates and not ops.is_view(maker) and facts(node).phase == "backward" and len(node.users) == 1
 
 
@@ -53,7 +56,7 @@ class _Writer:
         actions_at, sinks_at = defaultdict(list), defaultdict(list)
         for action in actions:
             actions_at[action.position].append(action)
-        for sink in self.program.calls(ops.gradient) if phase == "backward" else ():
+        for sink in (each for each in self.program.calls(ops.gradient) if facts(each).phase == phase):
             sinks_at[self.timing.finished[ops.literal(sink)]].append(sink)
         for position in range(span.start, span.stop + 1):
             for sink in sinks_at[position]:
@@ -79,7 +82,7 @@ class _Writer:
         flat = self.weights[self.weight_bucket[parameter]]
         if (node, flat) not in self.views:
             if node.op == "placeholder":
-                known = replace(facts(node), phase=self.phase, origin=None, dp="replicated")
+                known = replace(facts(node), phase=self.phase, origin=None)
                 view = self.builder.call(
                     ops.weight, (flat, self.weight_bucket[parameter], parameter), known, name=node.name
                 )
@@ -88,31 +91,33 @@ class _Writer:
             self.views[node, flat] = view
         return self.views[node, flat]
 
-    def _call(self, target: Any, *args: Any, value: TensorType | None = None, dp: Any = "split") -> fx.Node:
-        return self.builder.call(target, args, Facts(value, self.phase, dp=dp))
+    def _facts(self, bucket: Bucket, value: TensorType | None = None, layout: Layout = "split") -> Facts:
+        return Facts(value, self.phase, self.program.module_of(bucket.parameters), layouts={"dp": layout})
 
     def _share(self, bucket: Bucket) -> TensorType:
         mesh = self.program.mesh
-        return TensorType((len(bucket.share(mesh.index("shard", self.program.rank), mesh.shard)),), bucket.dtype)
+        return TensorType((len(bucket.share(*mesh.place("shard", self.program.rank))),), bucket.dtype)
 
     def _gather(self, index: int) -> None:
         bucket = self.schedule.weights[index]
         whole = TensorType((bucket.numel,), bucket.dtype)
-        stored = self._share(bucket) if self.timing.partition.stage(bucket) == 3 else whole
-        source = self._call(ops.stored_weights, index, value=stored)
-        self.gathers[index] = self._call(ops.start_gather, source, index, value=None if stored == whole else whole)
+        stored = self._share(bucket) if self.timing.partition.zero(bucket) == 3 else whole
+        source = self.builder.call(ops.stored_weights, (index,), self._facts(bucket, stored))
+        known = self._facts(bucket, None if stored == whole else whole)
+        self.gathers[index] = self.builder.start(ops.start_gather, (source, index), "shard", known)
 
     def _gathered(self, index: int) -> None:
         bucket = self.schedule.weights[index]
-        whole = TensorType((bucket.numel,), bucket.dtype)
-        self.weights[index] = self._call(ops.wait, self.gathers[index], value=whole, dp="replicated")
+        known = self._facts(bucket, TensorType((bucket.numel,), bucket.dtype), "replicated")
+        self.weights[index] = self.builder.call(ops.wait, (self.gathers[index],), known)
+
+    def _open_facts(self, bucket: Bucket) -> Facts:
+        return self._facts(bucket, TensorType((bucket.numel,), bucket.dtype), "partial")
 
     def _opened(self, index: int) -> fx.Node:
         if index not in self.gradients:
-            bucket = self.schedule.gradients[index]
-            self.gradients[index] = self._call(
-                ops.open_bucket, index, value=TensorType((bucket.numel,), bucket.dtype), dp="partial"
-            )
+            known = self._open_facts(self.schedule.gradients[index])
+            self.gradients[index] = self.builder.call(ops.open_bucket, (index,), known)
         return self.gradients[index]
 
     def _write_gradient(self, sink: fx.Node) -> None:
@@ -121,10 +126,8 @@ class _Writer:
         source, flip = ops.operand(sink), False
         bucket = self.schedule.gradients[index]
         if _is_fresh(source) and source.target is not aten.mm.default and facts(source).value.numel == bucket.numel:
-            whole = TensorType((bucket.numel,), bucket.dtype)
-            self.gradients[index] = self._call(
-                ops.adopt_gradient, self._lookup(source), index, parameter, value=whole, dp="partial"
-            )
+            arguments = (self._lookup(source), index, parameter)
+            self.gradients[index] = self.builder.call(ops.adopt_gradient, arguments, self._open_facts(bucket))
             return
         flat = self._opened(index)
         while source.target is aten.t.default and len(source.users) == 1:
@@ -136,23 +139,40 @@ class _Writer:
             self.builder.call(ops.write_gradient, (flat, self._lookup(ops.operand(sink)), parameter), facts(sink))
 
     def _reduce(self, index: int) -> None:
-        flat, share = self._opened(index), self._share(self.schedule.gradients[index])
-        self.gradients[index] = self._call(
-            ops.start_reduce, flat, index, value=None if share == facts(flat).value else share
-        )
+        flat, bucket = self._opened(index), self.schedule.gradients[index]
+        known = self._facts(bucket, None if self._share(bucket) == facts(flat).value else self._share(bucket))
+        self.gradients[index] = self.builder.start(ops.start_reduce, (flat, index), "shard", known)
 
     def _reduced(self, index: int) -> None:
-        self.gradients[index] = self._call(
-            ops.wait, self.gradients[index], value=self._share(self.schedule.gradients[index])
-        )
+        bucket = self.schedule.gradients[index]
+        known = self._facts(bucket, self._share(bucket))
+        self.gradients[index] = self.builder.call(ops.wait, (self.gradients[index],), known)
 
     def _sum_replicas(self, index: int) -> None:
-        self.gradients[index] = self._call(ops.start_replica_sum, self._opened(index), index)
+        bucket = self.schedule.gradients[index]
+        arguments = (self._opened(index), index)
+        self.gradients[index] = self.builder.start(
+            ops.start_replica_sum, arguments, bucket.replica_axis, self._facts(bucket)
+        )
 
     _summed = _reduced
 
     def _keep(self, index: int) -> None:
-        self._call(ops.keep_gradients, self._opened(index), index)
+        self.builder.call(ops.keep_gradients, (self._opened(index), index), self._facts(self.schedule.gradients[index]))
+
+    def sum_shared_gradients(self) -> None:
+        """A rank's first stage does this for all of them, so that all ranks go through the weights in one order."""
+        program = self.program
+        if program.cut is None or program.turn:
+            return
+        for index, parameter in enumerate(program.parameters):
+            if (
+                len(program.cut.homes[index]) > 1
+                and parameter.trainable
+                and program.holds(index)
+                and program.holders(index)[1:]
+            ):
+                self.builder.call(ops.sum_over_stages, (index,), Facts(None, "finish"), {"axis": "pp"})
 
     def exchange_weights(self, buckets: list[int]) -> None:
         self.phase = "update"
@@ -160,4 +180,4 @@ class _Writer:
             self._gather(index)
         for index in buckets:
             self._gathered(index)
-            self._call(ops.keep_weights, self.weights[index], index)
+            self.builder.call(ops.keep_weights, (self.weights[index], index), self._facts(self.schedule.weights[index]))

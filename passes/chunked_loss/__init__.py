@@ -15,26 +15,45 @@ from typing import Any
 import torch
 from torch import fx
 
-from autopar.cost_models.prediction import CostModel
-from autopar.ir import loss_kernels, ops
+from autopar.cost_models import compute
+from autopar.cost_models.compute import Work
+from autopar.cost_models.costs import CostModel
+from autopar.ir import op_table, ops
 from autopar.ir.facts import TensorType, facts
-from autopar.ir.listing import format_bytes
+from autopar.ir.listing import format_bytes, format_seconds
 from autopar.ir.program import Builder, Program
-from autopar.passes.chunked_loss.heads import RESHAPES, Head, find_heads
+from autopar.ir.work import PASSES_OVER_SCORES
+from autopar.kernels import loss as loss_kernels
+from autopar.passes.chunked_loss.heads import Head, find_heads
 from autopar.passes.context import Context
+from autopar.passes.declaration import compiler_pass
 
 aten = torch.ops.aten
 _FEWEST_ROWS = 128
-_FEWEST_CHUNKS = 4
+_SLOWDOWN = 0.25
+"""How much longer the head may take for the memory that chunks save. It is a small part of a step."""
 _GRADIENTS = ("hidden", "weight", "bias")
 
 
+def _form(program: Program, context: Context) -> tuple[str, ...]:
+    return tuple(head.loss.name for head in _heads(program) if _pays(head, context.costs))
+
+
+@compiler_pass(after="precision", is_local=True, form=_form)
 def chunked_loss(program: Program, context: Context) -> Program:
-    while heads := worth_chunking(program, context.costs):
-        head = heads[0]
+    for name in [head.loss.name for head in _heads(program)]:
+        head = next(each for each in _heads(program) if each.loss.name == name)
+        chunks, pays = f"in chunks of {_rows(head)} tokens", _pays(head, context.costs)
+        options = zip(("whole", chunks), _costs(head, context.costs), strict=True)
+        weighed = ", ".join(
+            f"{label} {format_seconds(seconds)} and {format_bytes(nbytes)}" for label, (seconds, nbytes) in options
+        )
         logits = format_bytes(context.costs.sizes(facts(head.chain[-1]).value.nbytes))
-        context.record(facts(head.chain[0]).module or "logits", f"{logits} of logits in chunks of {_rows(head)} tokens")
-        program = replace(program, graph=_Rewriter(head).build(program))
+        context.record(
+            facts(head.chain[0]).module or "logits", f"{logits} of logits {chunks if pays else 'whole'}", weighed
+        )
+        if pays:
+            program = replace(program, graph=_Rewriter(head).build(program))
     return program
 
 
@@ -43,19 +62,33 @@ def _rows(head: Head) -> int:
     return max(_FEWEST_ROWS, facts(head.hidden).value.shape[1] // 2)
 
 
-def worth_chunking(program: Program, costs: CostModel) -> list[Head]:
-    """With fewer tokens, the copy of the weight takes what chunks save. Tensor parallelism splits the logits itself."""
-    if program.mesh.tp > 1:
+def _heads(program: Program) -> list[Head]:
+    """Tensor parallelism splits the logits itself."""
+    if program.mesh.size("tp") > 1:
         return []
+    types = ((head, facts(head.hidden).value) for head in find_heads(program))
+    # The weight's gradient is summed before the loss scale is known, so in fp16 no scale could cure an overflow.
+    return [head for head, hidden in types if hidden.dtype is not torch.float16 and isinstance(hidden.shape[1], int)]
 
-    def is_worth(head: Head) -> bool:
-        (tokens, width), vocabulary = facts(head.hidden).value.shape, facts(head.weight).value.shape[1]
-        # The weight's gradient is summed before the loss scale is known, so in fp16 no scale could cure an overflow.
-        if facts(head.hidden).value.dtype is torch.float16:
-            return False
-        return isinstance(width, int) and vocabulary > 2 * width and costs.sizes(tokens) >= _FEWEST_CHUNKS * _rows(head)
 
-    return list(filter(is_worth, find_heads(program)))
+def _costs(head: Head, costs: CostModel) -> tuple[tuple[float, int], tuple[float, int]]:
+    """The seconds and the temporary bytes of the head and its loss: whole, and in chunks."""
+    hidden, weight, sizes = facts(head.hidden).value, facts(head.weight).value, costs.sizes
+    nodes = (*head.chain, *head.scores, head.loss, *head.region, *head.terminals)
+    scores = facts(head.scores[0]).value
+    # The log-softmax, its gradient and the logits' own are alive together.
+    whole = (sum(map(costs.node_seconds, nodes)), 3 * sizes(scores.nbytes))
+    tokens, row_bytes = sizes(hidden.shape[0]), sizes(weight.shape[1]) * max(scores.dtype.itemsize, 4)
+    flops = sum(map(op_table.flops, (head.chain[0], *head.terminals)))
+    copied = hidden.nbytes + weight.nbytes
+    kernels = (Work(flops, PASSES_OVER_SCORES * tokens * row_bytes, hidden.dtype), Work(0, 2 * copied))
+    seconds = sum(compute.seconds(each, costs.cluster.device, sizes) for each in kernels)
+    return whole, (seconds, 3 * min(tokens, _rows(head)) * row_bytes + sizes(copied + weight.nbytes))
+
+
+def _pays(head: Head, costs: CostModel) -> bool:
+    (whole_seconds, whole_bytes), (seconds, nbytes) = _costs(head, costs)
+    return nbytes < whole_bytes and seconds <= whole_seconds * (1 + _SLOWDOWN)
 
 
 class _Rewriter:
@@ -115,7 +148,7 @@ class _Rewriter:
         self.copies[loss] = self.builder.call(
             loss_kernels.chunked_cross_entropy,
             args,
-            replace(facts(head.chain[0]), value=(*facts(loss).value, *gradients), dp="split"),
+            facts(head.chain[0]).laid_out("dp", "split", value=(*facts(loss).value, *gradients)),
         )
         self.units = {
             name: self._call(operator.getitem, (self.copies[loss], position), value, loss)
@@ -134,7 +167,7 @@ class _Rewriter:
         rows = self._call(loss_kernels.row_numbers, (targets, tokens), TensorType((tokens, 1), torch.int64), loss)
         for node in head.chain[1:]:
             value = TensorType((*facts(node).value.shape[:-1], 1), torch.int64)
-            if ops.name_of(node) in RESHAPES:
+            if ops.is_reshape(node):
                 rows = self._call(aten.reshape.default, (rows, list(value.shape)), value, loss)
             elif ops.name_of(node) == "slice":
                 rows = self._call(node.target, (rows, *node.args[1:]), value, loss)

@@ -11,9 +11,8 @@ from autopar.ir.facts import facts
 from autopar.ir.program import Program
 
 aten = torch.ops.aten
-RESHAPES = {"view", "_unsafe_view", "reshape"}
-_ROW_OPS = RESHAPES | {"_to_copy", "clone", "slice"}
-_LINEAR = RESHAPES | {"_to_copy", "clone", "slice_backward", "t"}
+_ROW_OPS = ops.RESHAPES | {"_to_copy", "clone", "slice"}
+_LINEAR = ops.RESHAPES | {"_to_copy", "clone", "slice_backward", "t"}
 
 
 @dataclass(frozen=True)

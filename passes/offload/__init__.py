@@ -18,30 +18,25 @@ from autopar.ir.facts import facts
 from autopar.ir.listing import format_bytes
 from autopar.ir.program import Program
 from autopar.passes.context import Context
+from autopar.passes.declaration import compiler_pass
 from autopar.passes.offload.rewrite import rewrite
 from autopar.passes.offload.uses import Uses, Visit, chunk_type, find_uses
-from autopar.strategy import Strategy, offload_tiers
+from autopar.strategy import offload_tiers
 
 
+@compiler_pass(after="bucket_communication", needs=("partition", "schedule"))
 def offload(program: Program, context: Context) -> Program:
     if not offload_tiers(context.strategy):
         return program
     uses = find_uses(program, context.strategy)
     paged = rewrite(program, uses, uses.visits)
     # A pipeline has several forwards outstanding, and each would hold what it keeps for its backward.
-    if context.strategy.memory_budget is not None and program.mesh.pp == 1 and uses.visits:
+    has_room = context.strategy.memory_budget is not None and not context.is_trial
+    if has_room and program.mesh.size("pp") == 1 and uses.visits and not program.repeats:
         roomier = rewrite(program, uses, _within_budget(program, paged, uses, context))
-        paged = roomier if context.costs.profile(roomier).peak_bytes <= context.budget_bytes else paged
+        paged = roomier if context.profile(roomier).peak_bytes <= context.budget_bytes else paged
     _record(paged, context)
     return paged
-
-
-def leanest_paging(program: Program, strategy: Strategy) -> Program:
-    """A bucketed program with everything evicted that can be. The pass keeps more only where the budget allows."""
-    if not offload_tiers(strategy):
-        return program
-    uses = find_uses(program, strategy)
-    return rewrite(program, uses, uses.visits)
 
 
 def _within_budget(program: Program, leanest: Program, uses: Uses, context: Context) -> list[Visit]:
@@ -49,8 +44,8 @@ def _within_budget(program: Program, leanest: Program, uses: Uses, context: Cont
 
     What is left out is thus what Belady's rule would evict: of all that compete for room, the farthest next use.
     """
-    profile, sizes = context.costs.profile(leanest), context.costs.sizes
-    room = context.budget_bytes - np.array(profile.live_bytes, dtype=np.int64)
+    profile, sizes = context.profile(leanest), context.costs.sizes
+    room = context.budget_bytes - profile.live_bytes
     # The profile leaves out views and what the loss does not need, so those take the place of the node before.
     places = (profile.positions.get(node.name, 0) if node not in uses.shown else 0 for node in uses.nodes)
     place = np.maximum.accumulate(np.fromiter(places, np.int64))

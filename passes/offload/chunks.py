@@ -3,15 +3,13 @@
 from dataclasses import replace
 
 from autopar.cost_models.model_state import model_state
-from autopar.cost_models.offload import chunk_sizes, offload_cost
+from autopar.cost_models.offload import chunk_sizes, paging_seconds
 from autopar.ir.listing import format_bytes
 from autopar.ir.program import Program
 from autopar.ir.sharding import Partition, Segment, pack
 from autopar.passes.bucket_sizes import runs_within
 from autopar.passes.context import Context
 from autopar.strategy import setting
-
-CHUNK_SIZE = "chunk size"
 
 
 def tier_of(program: Program, context: Context, parameter: int) -> str | None:
@@ -34,7 +32,7 @@ def in_chunks(partition: Partition, program: Program, context: Context) -> Parti
             continue
         for run in runs_within(program, bucket.parameters, limit_bytes):
             numels = {index: program.parameters[index].numel for index in run}
-            chunk = pack(numels, bucket.dtype, bucket.owner, program.mesh.shard)
+            chunk = pack(numels, bucket.dtype, bucket.owner, program.mesh.size("shard"))
             segments.append(replace(segment, bucket=chunk, offload=offload))
     return replace(partition, segments=tuple(segments))
 
@@ -43,8 +41,5 @@ def _choose_size(program: Program, context: Context, tier: str) -> int:
     costs, strategy = context.costs, context.strategy
     state = model_state(program, costs.optimizer, 0)
     sizes = chunk_sizes(state, None if strategy.memory_budget is None else context.budget_bytes)
-    seconds = {
-        each: offload_cost(state, None, costs.cluster, tier, strategy.micro_batches, each).added_seconds(0.0)
-        for each in sizes
-    }
-    return context.choose(CHUNK_SIZE, seconds, {each: format_bytes(each) for each in sizes})
+    seconds = {each: paging_seconds(state, costs.cluster, tier, strategy.micro_batches, each) for each in sizes}
+    return context.choose("chunk size", seconds, {each: format_bytes(each) for each in sizes})

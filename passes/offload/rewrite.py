@@ -21,6 +21,8 @@ def rewrite(program: Program, uses: Uses, visits: Sequence[Visit]) -> Program:
         return program
     writer = _Writer(program, uses, visits)
     writer.copy_nodes()
+    for node in program.phase("finish"):
+        writer.builder.copy(node)
     writer.exchange_weights()
     return replace(program, graph=writer.builder.finish())
 
@@ -37,8 +39,13 @@ class _Writer:
         self.present: dict[int | fx.Node, fx.Node] = {}
         self.views: dict[tuple[fx.Node, fx.Node, Phase], fx.Node] = {}
 
-    def _call(self, target: Any, *args: Any, value: Any = None) -> fx.Node:
-        return self.builder.call(target, args, Facts(value, self.phase, dp="split"))
+    def _call(self, target: Any, *args: Any, module: str, value: Any = None) -> fx.Node:
+        return self.builder.call(target, args, Facts(value, self.phase, module, layouts={"dp": "split"}))
+
+    def _module(self, subject: int | fx.Node) -> str:
+        if isinstance(subject, fx.Node):
+            return facts(subject).module
+        return self.program.module_of(self.partition.segments[subject].bucket.parameters)
 
     def copy_nodes(self) -> None:
         before, after = defaultdict(list), defaultdict(list)
@@ -67,7 +74,9 @@ class _Writer:
         copy = self.builder.copy(node, self._lookup)
         if node.target is ops.keep_gradients and self.partition.offload(self.schedule.gradients[ops.literal(node)]):
             self.builder.graph.erase_node(copy)
-            self._call(ops.evict_gradients, self._lookup(ops.operand(node)), ops.literal(node))
+            self._call(
+                ops.evict_gradients, self._lookup(ops.operand(node)), ops.literal(node), module=facts(node).module
+            )
 
     def _is_paged(self, node: fx.Node) -> bool:
         subject = self.uses.shown.get(node)
@@ -98,7 +107,9 @@ class _Writer:
 
     def _fetch(self, subject: int | fx.Node) -> None:
         if isinstance(subject, int):
-            self.fetches[subject] = self._call(ops.start_fetch, subject, value=chunk_type(self.program, subject))
+            self.fetches[subject] = self._call(
+                ops.start_fetch, subject, module=self._module(subject), value=chunk_type(self.program, subject)
+            )
         else:
             known = replace(facts(subject), phase=self.phase)
             arguments = (self.stashes[subject], self.uses.tiers[subject])
@@ -109,10 +120,12 @@ class _Writer:
         self.present[subject] = self.builder.call(ops.fetched, (start,), facts(start))
 
     def _evict(self, subject: int | fx.Node) -> None:
-        self._call(ops.evict, self.present.pop(subject), self.uses.tiers[subject])
+        self._call(ops.evict, self.present.pop(subject), self.uses.tiers[subject], module=self._module(subject))
 
     def _stash(self, subject: Any) -> None:
-        self.stashes[subject] = self._call(ops.evict_input, self.builder.copies[subject], self.uses.tiers[subject])
+        self.stashes[subject] = self._call(
+            ops.evict_input, self.builder.copies[subject], self.uses.tiers[subject], module=self._module(subject)
+        )
 
     def exchange_weights(self) -> None:
         """Offloaded buckets travel one after another, once the others are done."""
@@ -126,6 +139,8 @@ class _Writer:
         for index, wait in offloaded:
             start = ops.operand(wait)
             stored = ops.operand(start)
-            self.builder.copies[stored] = self._call(ops.fetch_weights, index, value=facts(stored).value)
+            self.builder.copies[stored] = self._call(
+                ops.fetch_weights, index, module=facts(stored).module, value=facts(stored).value
+            )
             self.builder.copy(start)
-            self._call(ops.evict_weights, self.builder.copy(wait), index)
+            self._call(ops.evict_weights, self.builder.copy(wait), index, module=facts(wait).module)

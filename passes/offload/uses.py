@@ -7,9 +7,8 @@ from dataclasses import dataclass, field
 
 from torch import fx
 
-from autopar.cost_models.compute import is_heavy
 from autopar.ir import ops
-from autopar.ir.blocks import stretches_of
+from autopar.ir.blocks import sections_of
 from autopar.ir.facts import TensorType, facts
 from autopar.ir.program import Program
 from autopar.strategy import Strategy, setting
@@ -17,7 +16,7 @@ from autopar.strategy import Strategy, setting
 
 @dataclass
 class Visit:
-    """A stretch of one phase during which a tensor must be on the device."""
+    """A section of one phase during which a tensor must be on the device."""
 
     subject: int | fx.Node
     """A chunk's number, or a block input."""
@@ -43,14 +42,17 @@ def chunk_type(program: Program, chunk: int) -> TensorType:
     """What this rank stores of a chunk for graphs to read."""
     assert program.partition
     segment, mesh = program.partition.segments[chunk], program.mesh
-    share = segment.bucket.share(mesh.index("shard", program.rank), mesh.shard)
-    numel = len(share) if segment.stage == 3 else segment.bucket.numel
+    share = segment.bucket.share(*mesh.place("shard", program.rank))
+    numel = len(share) if segment.zero == 3 else segment.bucket.numel
     return TensorType((numel,), segment.working_dtype or segment.bucket.dtype)
 
 
 def find_uses(program: Program, strategy: Strategy) -> Uses:
     assert program.partition and program.schedule
-    partition, uses = program.partition, Uses([node for node in program.nodes if facts(node).phase != "update"])
+    partition, uses = (
+        program.partition,
+        Uses([node for node in program.nodes if facts(node).phase in ("forward", "backward")]),
+    )
     position = {node: index for index, node in enumerate(uses.nodes)}
     parameters = program.bucketed_weights()
     for node in program.calls(ops.stored_weights):
@@ -115,8 +117,8 @@ def _block_inputs(program: Program, strategy: Strategy) -> dict[fx.Node, str]:
     if not program.trains or not program.is_traced:
         return {}
     # The nodes of buckets belong to no module, and would cut the blocks apart.
-    computed = [node for node in program.phase("forward") if getattr(node.target, "__module__", None) != ops.__name__]
-    blocks = [each.nodes for each in stretches_of(program, is_heavy, computed) if each.is_block]
+    computed = [node for node in program.phase("forward") if not ops.is_abstract(node)]
+    blocks = [each.nodes for each in sections_of(program, computed) if each.is_block]
     saved = {ops.storage_of(each) for node in program.phase("backward") for each in node.all_input_nodes}
     # The caller holds these anyway.
     saved -= {
@@ -124,7 +126,7 @@ def _block_inputs(program: Program, strategy: Strategy) -> dict[fx.Node, str]:
     }
     found: dict[fx.Node, str] = {}
     # Outside a pipeline, backward starts with the last block.
-    for nodes in blocks if program.mesh.pp > 1 else blocks[:-1]:
+    for nodes in blocks if program.mesh.size("pp") > 1 else blocks[:-1]:
         inside = set(nodes)
         for node in nodes:
             for source in map(ops.storage_of, node.all_input_nodes):

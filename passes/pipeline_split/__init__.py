@@ -9,27 +9,28 @@ Afterwards a stage reads only its own parameters, and all results leave from the
 
 from dataclasses import replace
 
-from autopar.cost_models.compute import is_heavy
 from autopar.cost_models.pipeline import message_seconds, pipeline_seconds
 from autopar.errors import CaptureError
 from autopar.ir import ops
-from autopar.ir.blocks import stretches_of
+from autopar.ir.blocks import sections_of
 from autopar.ir.facts import facts, tensor_types
 from autopar.ir.listing import format_bytes, format_seconds
 from autopar.ir.pipeline import Cut
 from autopar.ir.program import Builder, Program
 from autopar.ir.verifier import verify_timetable
 from autopar.passes.context import Context
+from autopar.passes.declaration import compiler_pass
 from autopar.passes.pipeline_split.assignment import Assignment
 from autopar.passes.pipeline_split.cutting import choose_cut, follow_cut
 from autopar.passes.pipeline_split.dataflow import Dataflow
 from autopar.passes.pipeline_split.stage_graph import stage_graph
-from autopar.passes.tensor_parallel.gradient_sums import coalesced
+from autopar.passes.spmd.gradient_sums import coalesced
 from autopar.strategy import timetable
 
 
+@compiler_pass(after="sequence_parallel", settles={"cut": "model"})
 def pipeline_split(program: Program, context: Context) -> Program:
-    if program.mesh.pp == 1:
+    if program.mesh.size("pp") == 1:
         return program
     if not program.is_traced:
         return _of_own_parameters(replace(program, cut=context.settled.cut))
@@ -44,8 +45,8 @@ def pipeline_split(program: Program, context: Context) -> Program:
     assignment = follow_cut(program, flow, cut)
     if context.settled.cut is None:
         _record(assignment, cut, context)
-    stretches = enumerate(stretches_of(program, is_heavy))
-    blocks = {node.name: index for index, each in stretches if each.is_block for node in each.nodes}
+    sections = enumerate(sections_of(program))
+    blocks = {node.name: index for index, each in sections if each.is_block for node in each.nodes}
     return replace(program, graph=coalesced(stage_graph(assignment, program.stage)), cut=cut, blocks=blocks)
 
 

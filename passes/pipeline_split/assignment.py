@@ -7,9 +7,10 @@ from functools import cached_property
 from torch import fx
 
 from autopar.errors import CaptureError
-from autopar.ir import kernels, ops
+from autopar.ir import ops
 from autopar.ir.facts import facts
 from autopar.ir.program import Program
+from autopar.kernels import split as split_kernels
 from autopar.passes.pipeline_split.dataflow import Dataflow
 
 
@@ -57,7 +58,7 @@ class Assignment:
                 self._readers[each].add(stage)
         # Backward may read the slice of a value where forward read the whole.
         for node in self.stages:
-            if flow.follows(node) and node.target is kernels.take:
+            if flow.follows(node) and node.target is split_kernels.take:
                 self._readers[node].update(*(self._readers[root] for root in flow.roots[node]))
         # A reshape that ends one stage is differentiated there, and one that begins a stage is met a little early.
         for node in flow.floating:

@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import pairwise
 
-from autopar.cost_models.compute import is_heavy
-from autopar.cost_models.prediction import CostModel
+from autopar.cost_models.costs import CostModel
 from autopar.errors import StrategyError
 from autopar.ir import ops
-from autopar.ir.blocks import Stretch, find_blocks
+from autopar.ir.blocks import Section, find_blocks
 from autopar.ir.collectives import collective
 from autopar.ir.facts import facts
+from autopar.ir.op_table import is_heavy
 from autopar.ir.pipeline import Cut
 from autopar.ir.program import Program
 from autopar.passes.pipeline_split.assignment import Assignment, misplaced
@@ -18,18 +18,18 @@ from autopar.passes.pipeline_split.dataflow import Dataflow
 from autopar.passes.sharding_partition import contiguous_owners
 
 
-def units(program: Program, flow: Dataflow, between_blocks: bool = True) -> list[Stretch]:
+def units(program: Program, flow: Dataflow, between_blocks: bool = True) -> list[Section]:
     """What is never cut: the blocks and what lies between them, or else each product with a weight."""
     own = (node for node in program.phase("forward") if node not in flow.floating and not flow.follows(node))
     nodes = [node for node in own if node.target not in ops.RESULTS]
     if between_blocks:
-        return find_blocks(nodes, is_heavy)
+        return find_blocks(nodes)
     products = [position for position, node in enumerate(nodes) if is_heavy(node) and flow.weights(node)]
-    return [Stretch(tuple(nodes[start:stop]), True) for start, stop in pairwise([0, *products[1:], len(nodes)])]
+    return [Section(tuple(nodes[start:stop]), True) for start, stop in pairwise([0, *products[1:], len(nodes)])]
 
 
 def unit_seconds(
-    program: Program, flow: Dataflow, pieces: Sequence[Stretch], costs: CostModel
+    program: Program, flow: Dataflow, pieces: Sequence[Section], costs: CostModel
 ) -> list[tuple[float, float]]:
     """Of each unit's forward and backward, with its tensor-parallel collectives."""
     placed = {node: index for index, piece in enumerate(pieces) for node in piece.nodes}
@@ -47,16 +47,21 @@ def unit_seconds(
     return [(forward, backward) for forward, backward in seconds]
 
 
+def balanced_stages(seconds: Sequence[tuple[float, float]], count: int) -> list[int]:
+    """Each unit's stage, given its forward's and its backward's time."""
+    return contiguous_owners([1 + round(1e9 * sum(each)) for each in seconds], count)
+
+
 def choose_cut(program: Program, flow: Dataflow, count: int, costs: CostModel) -> Cut:
     """The heaviest stage is as light as any cut between the units allows."""
     between_blocks = len(pieces := units(program, flow)) >= count
     if not between_blocks and len(pieces := units(program, flow, False)) < count:
         raise StrategyError(
-            f"pp={program.mesh.pp} makes {count} pipeline stages, but the model has only {len(pieces)} layer(s) to "
-            "give them. Lower pp or virtual_stages."
+            f"pp={program.mesh.size('pp')} makes {count} pipeline stages, but the model has only {len(pieces)} "
+            "layer(s) to give them. Lower pp or virtual_stages."
         )
     seconds = unit_seconds(program, flow, pieces, costs)
-    owners = contiguous_owners([1 + round(1e9 * sum(each)) for each in seconds], count)
+    owners = balanced_stages(seconds, count)
     placed = {node: owner for piece, owner in zip(pieces, owners, strict=True) for node in piece.nodes}
     marks = _marks(flow, pieces)
     totals = [[0.0, 0.0] for _ in range(count)]
@@ -71,7 +76,7 @@ def choose_cut(program: Program, flow: Dataflow, count: int, costs: CostModel) -
     )
 
 
-def _marks(flow: Dataflow, pieces: Sequence[Stretch]) -> list[tuple[int, int]]:
+def _marks(flow: Dataflow, pieces: Sequence[Section]) -> list[tuple[int, int]]:
     seen: Counter[int] = Counter()
     marks = []
     for piece in pieces:

@@ -5,14 +5,14 @@ import operator
 import torch
 from torch import fx
 
-from autopar.ir import kernels, ops
+from autopar.ir import ops
 from autopar.ir.facts import facts
 from autopar.ir.program import Program
+from autopar.kernels import split as split_kernels
 
 aten = torch.ops.aten
-_RESHAPES = {"view", "_unsafe_view", "reshape", "t", "transpose", "permute", "expand", "unsqueeze", "squeeze"}
-_WEIGHT_FORMS = (aten._to_copy.default, aten.clone.default, aten.zeros_like.default, kernels.take)
-_FOLLOWERS = (operator.getitem, ops.wait, ops.start_all_reduce, ops.start_reduce_scatter, kernels.take)
+_WEIGHT_FORMS = (aten._to_copy.default, aten.clone.default, aten.zeros_like.default, split_kernels.take)
+_FOLLOWERS = (operator.getitem, ops.wait, ops.start_all_reduce, ops.start_reduce_scatter, split_kernels.take)
 
 
 class Dataflow:
@@ -48,7 +48,7 @@ class Dataflow:
             return ops.operand(node) in self.floating
         if ops.has_effect(node) or ops.is_random(node):
             return False
-        if node.target is ops.start_all_gather or ops.name_of(node) in _RESHAPES:
+        if node.target is ops.start_all_gather or ops.name_of(node) in ops.REARRANGEMENTS:
             return not (known.feeds and not self.roots[node])
         if known.phase == "backward":
             return not known.feeds

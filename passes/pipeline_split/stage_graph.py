@@ -33,7 +33,7 @@ def stage_graph(assignment: Assignment, stage: int) -> fx.Graph:
                 builder.clone(node, value=None)
         for node in (each for each in routes if stage - step in routes[each]):
             known = replace(facts(node), origin=None, draw=None)
-            builder.copies[node] = builder.call(ops.receive, (node.name,), known, name=node.name)
+            builder.copies[node] = builder.call(ops.receive, (node.name,), known, {"axis": "pp"}, node.name)
         for node in nodes:
             if node in wanted and node.op != "placeholder":
                 builder.copy(node)
@@ -41,7 +41,7 @@ def stage_graph(assignment: Assignment, stage: int) -> fx.Graph:
                 _write_gradient(builder, node, terms)
         for node in (each for each in routes if stage in routes[each]):
             known = replace(facts(node), value=None, origin=None, draw=None)
-            builder.call(ops.send, (builder.copies[node], node.name), known)
+            builder.call(ops.send, (builder.copies[node], node.name), known, {"axis": "pp"})
     return builder.finish()
 
 

@@ -1,4 +1,4 @@
-"""The best trades of time for memory within one stretch of forward, by minimum cut.
+"""The best trades of time for memory within one section of forward, by minimum cut.
 
 Backward needs certain values. Each is either kept, which costs its bytes, or computed again from its inputs, which
 costs its time and makes those needed in turn. For a given price of a byte, the cheapest choice is a minimum cut.
@@ -11,7 +11,7 @@ from functools import lru_cache
 import networkx as nx
 from torch import fx
 
-from autopar.cost_models.prediction import CostModel
+from autopar.cost_models.costs import CostModel
 from autopar.ir import ops
 from autopar.ir.collectives import collective
 from autopar.ir.facts import facts, tensor_types
@@ -38,7 +38,7 @@ class Option:
 
 
 class Problem:
-    """One stretch as numbers. Repeated blocks give equal ones, and are solved once."""
+    """One section as numbers. Repeated blocks give equal ones, and are solved once."""
 
     def __init__(
         self, program: Program, nodes: Sequence[fx.Node], costs: CostModel, may_repeat: Callable[[fx.Node], bool]
@@ -47,7 +47,7 @@ class Problem:
         outside = dict.fromkeys(each for node in nodes for each in node.all_input_nodes if each not in inside)
         self.nodes = [*outside, *nodes]
         index = {node: position for position, node in enumerate(self.nodes)}
-        # What later stretches read is never computed again, so that each stretch can be decided alone.
+        # What later sections read is never computed again, so that each section can be decided alone.
         read_later = (
             node
             for node in nodes
@@ -77,7 +77,7 @@ class Problem:
         return {self.nodes[each].name for each in option.recomputed}
 
     def everything(self) -> Option:
-        """Keep only the stretch's inputs, and what cannot be computed again."""
+        """Keep only the section's inputs, and what cannot be computed again."""
         possible: set[int] = set()
         for index, vertex in enumerate(self.vertices):
             if vertex.nanoseconds is not None and all(

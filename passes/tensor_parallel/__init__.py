@@ -13,18 +13,20 @@ from torch import fx
 
 from autopar.errors import CaptureError
 from autopar.ir import ops
-from autopar.ir.facts import Placement, facts
+from autopar.ir.facts import Layout, facts
 from autopar.ir.program import Program
 from autopar.passes.context import Context
+from autopar.passes.declaration import compiler_pass
+from autopar.passes.spmd.local_graph import LocalGraph
+from autopar.passes.spmd.propagation import propagate, upstream
+from autopar.passes.spmd.rules import Rules, Sharding
 from autopar.passes.tensor_parallel.classes import choose_splits, gathered_pieces
 from autopar.passes.tensor_parallel.key_heads import repeat_key_heads
-from autopar.passes.tensor_parallel.local_graph import LocalGraph
-from autopar.passes.tensor_parallel.propagation import propagate, upstream
-from autopar.passes.tensor_parallel.rules import Rules, Way
 
 
+@compiler_pass(after="chunked_loss", settles={"splits": "model"}, is_local=True)
 def tensor_parallel(program: Program, context: Context) -> Program:
-    if program.mesh.tp == 1:
+    if program.mesh.size("tp") == 1:
         return program
     for node in filter(ops.is_random, program.nodes):
         if ops.argument(node, "generator") is not None:
@@ -35,21 +37,21 @@ def tensor_parallel(program: Program, context: Context) -> Program:
     program = repeat_key_heads(program)
     splits = context.settled.splits or choose_splits(program, context)
     rules, weights = Rules(program), program.placeholders("parameter")
-    given: dict[fx.Node, Way] = {
-        weights[i]: Way({}, (each.split,)) for i, each in splits.items() if not each.stored_only
+    given: dict[fx.Node, Sharding] = {
+        weights[i]: Sharding({}, (each.split,)) for i, each in splits.items() if not each.stored_only
     }
     for sink in program.calls(ops.gradient):
         if wanted := splits.get(ops.literal(sink)):
-            given[sink] = Way({ops.operand(sink): wanted.split}, ("replicated",))
-            # No input of an embedding's backward is split, so it learns its way from the gradient that it makes.
-            ways = {} if wanted.stored_only else upstream(rules, ops.operand(sink), wanted.split)
+            given[sink] = Sharding({ops.operand(sink): wanted.split}, ("replicated",))
+            # No input of an embedding's backward is split, so it learns its sharding from the gradient that it makes.
+            shardings = {} if wanted.stored_only else upstream(rules, ops.operand(sink), wanted.split)
             given |= {
-                node: way
-                for node, way in ways.items()
-                if ops.name_of(node) == "embedding_dense_backward" and way.inputs
+                node: sharding
+                for node, sharding in shardings.items()
+                if ops.name_of(node) == "embedding_dense_backward" and sharding.inputs
             }
-    early: dict[fx.Node, Placement] = dict.fromkeys(gathered_pieces(program, splits), "replicated")
-    local = LocalGraph(program, propagate(program, rules, context.costs, given, converted=early))
+    early: dict[fx.Node, Layout] = dict.fromkeys(gathered_pieces(program, splits), "replicated")
+    local = LocalGraph(program, propagate(program, "tp", rules, context.costs, given, converted=early), "tp")
     local.stored_split = {weights[index]: each.split for index, each in splits.items() if each.stored_only}
     parameters = tuple(
         each.local(splits[index].split if index in splits else None, *local.place)

@@ -13,16 +13,16 @@ from dataclasses import dataclass, field
 
 from torch import fx
 
-from autopar.cost_models.compute import is_attention, work
+from autopar.cost_models.compute import work
 from autopar.errors import StrategyError
 from autopar.ir import ops
 from autopar.ir.collectives import Collective
-from autopar.ir.facts import facts
+from autopar.ir.facts import facts, output_types, shape
+from autopar.ir.op_table import is_attention
 from autopar.ir.program import Program
 from autopar.ir.split import Split, WeightSplit, quotient
 from autopar.passes.context import Context
-from autopar.passes.tensor_parallel.rules import CUTS, Port, Rules, Way
-from autopar.passes.tensor_parallel.signatures import output_types, shape
+from autopar.passes.spmd.rules import CUTS, Port, Rules, Sharding
 from autopar.strategy import setting
 
 _SLACK = 1.1
@@ -70,16 +70,16 @@ class Classes:
         minor: list[fx.Node] = []
 
         def follow(node: fx.Node, port: Port, split: Split) -> bool:
-            way = self.rules.way(node, port, split)
-            if way and node not in followed:
+            sharding = self.rules.sharding(node, port, split)
+            if sharding and node not in followed:
                 followed.add(node)
-                pending.extend((each, own) for each, own in way.inputs.items() if isinstance(own, Split))
+                pending.extend((each, own) for each, own in sharding.inputs.items() if isinstance(own, Split))
                 results = [node] if not isinstance(facts(node).value, tuple) else node.users
                 for each in results:
                     index = 0 if each is node else ops.literal(each)
-                    if _is_minor_piece(node, way, index):
+                    if _is_minor_piece(node, sharding, index):
                         minor.append(each)
-                    elif isinstance(own := way.outputs[index], Split):
+                    elif isinstance(own := sharding.outputs[index], Split):
                         pending.append((each, own))
                     elif own == "partial":
                         found.sums.append(Collective("all_reduce", "tp", output_types(node)[index].nbytes))
@@ -87,9 +87,9 @@ class Classes:
                     "softmax" in ops.name_of(node) and len(shape(node)) > 2 and split.dim < len(shape(node)) - 2
                 ):
                     found.attention = found.attention or node
-            return way is not None
+            return sharding is not None
 
-        # Only a piece that is fused itself, as K and V beside Q, shows into how many parts the whole falls. So the way
+        # Only a piece that is fused itself, as K and V beside Q, shows into how many parts the whole falls. So going
         # up through a cut waits until all of its pieces are known, and starts from such a piece.
         released: set[fx.Node] = set()
         waiting: list[tuple[fx.Node, Split]] = []
@@ -127,9 +127,9 @@ class Classes:
         return found
 
 
-def _is_minor_piece(node: fx.Node, way: Way, index: int) -> bool:
+def _is_minor_piece(node: fx.Node, sharding: Sharding, index: int) -> bool:
     """Whether the result is one of the smaller pieces of a cut. It joins the class only if its readers lead to it."""
-    whole = way.inputs.get(ops.operand(node)) if ops.name_of(node) in CUTS else None
+    whole = sharding.inputs.get(ops.operand(node)) if ops.name_of(node) in CUTS else None
     if not isinstance(whole, Split) or whole.dim != ops.argument(node, "dim") % len(shape(node.args[0])):
         return False
     sizes = [each.shape[whole.dim] for each in output_types(node)]
@@ -177,14 +177,14 @@ def choose_splits(program: Program, context: Context) -> dict[int, WeightSplit]:
     splits = {index: WeightSplit(split) for found in chosen for index, split in found.weights.items()}
     _store_leftovers_split(program, splits, kept_whole)
     if not splits:
-        raise StrategyError(f"tp={program.mesh.tp} finds no weight matrix to split in this model. Use tp=1.")
+        raise StrategyError(f"tp={program.mesh.size('tp')} finds no weight matrix to split in this model. Use tp=1.")
     _record(classes, context, chosen, splits, reasons)
     return splits
 
 
 def _candidates(classes: Classes) -> tuple[list[DimensionClass], dict[int, str]]:
     """The usable classes, and for the matrices that were tried in vain, why."""
-    program, ranks = classes.program, classes.program.mesh.tp
+    program, ranks = classes.program, classes.program.mesh.size("tp")
     attentions: list[DimensionClass] = []
     others: list[DimensionClass] = []
     reasons: dict[int, str] = {}
@@ -254,7 +254,7 @@ def _require_whole_heads(attentions: list[DimensionClass], ranks: int) -> None:
 
 def _store_leftovers_split(program: Program, splits: dict[int, WeightSplit], kept_whole: set[int]) -> None:
     """Matrices that cannot be computed with in parts can still be stored so, with their optimizer state."""
-    ranks = program.mesh.tp
+    ranks = program.mesh.size("tp")
     matrices = {i: each for i, each in enumerate(program.parameters) if len(each.shape) > 1 and i not in kept_whole}
     total = sum(each.nbytes for each in matrices.values())
     for index in sorted(matrices.keys() - splits.keys(), key=lambda each: (-matrices[each].nbytes, each)):
@@ -275,7 +275,7 @@ def _record(
     splits: dict[int, WeightSplit],
     reasons: dict[int, str],
 ) -> None:
-    parameters, ranks = classes.program.parameters, classes.program.mesh.tp
+    parameters, ranks = classes.program.parameters, classes.program.mesh.size("tp")
     held = sum(
         each.local(splits[i].split if i in splits else None, 0, ranks).nbytes for i, each in enumerate(parameters)
     )

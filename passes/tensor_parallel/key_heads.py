@@ -6,11 +6,10 @@ from dataclasses import replace
 import torch
 from torch import fx
 
-from autopar.cost_models.compute import is_attention
 from autopar.ir import ops
-from autopar.ir.facts import TensorType, facts
+from autopar.ir.facts import TensorType, facts, shape
+from autopar.ir.op_table import is_attention
 from autopar.ir.program import Builder, Program
-from autopar.passes.tensor_parallel.signatures import shape
 
 aten = torch.ops.aten
 
@@ -18,10 +17,10 @@ aten = torch.ops.aten
 def repeat_key_heads(program: Program) -> Program:
     builder = Builder()
     for node in program.nodes:
-        if _repeats(node, program.mesh.tp) > 1:
-            _copy_attention(builder, node, _repeats(node, program.mesh.tp))
-        elif node.target is operator.getitem and _is_grouped_gradient(node, program.mesh.tp):
-            _copy_grouped_gradient(builder, node, _repeats(ops.operand(node), program.mesh.tp))
+        if _repeats(node, program.mesh.size("tp")) > 1:
+            _copy_attention(builder, node, _repeats(node, program.mesh.size("tp")))
+        elif node.target is operator.getitem and _is_grouped_gradient(node, program.mesh.size("tp")):
+            _copy_grouped_gradient(builder, node, _repeats(ops.operand(node), program.mesh.size("tp")))
         else:
             builder.copy(node)
     return replace(program, graph=builder.finish())

@@ -11,6 +11,7 @@ from torch import fx
 
 from autopar.errors import AutoparError
 from autopar.ir.facts import Phase, Size, TensorType, facts
+from autopar.ir.mesh import SPLITTING_AXES
 from autopar.ir.split import Split
 from autopar.strategy import suggestion
 
@@ -40,7 +41,8 @@ class FactsView(Mapping[fx.Node, NodeFacts]):
             raise KeyError(f"{node} has no facts: only the ops and inputs that the pass was given have them")
         known = self._known[node.name][1]
         shape, dtype = (known.value.shape, known.value.dtype) if isinstance(known.value, TensorType) else (None, None)
-        layout = {"dp": known.dp, "tp": "split" if isinstance(known.tp, Split) else known.tp}
+        layouts = {axis: known.layout(axis) for axis in ("dp", *SPLITTING_AXES)}  # type: ignore[arg-type]
+        layout: dict[str, str] = {axis: "split" if isinstance(each, Split) else each for axis, each in layouts.items()}
         return NodeFacts(known.module, known.source, known.phase, shape, dtype, MappingProxyType(layout))
 
     def __iter__(self) -> Iterator[fx.Node]:

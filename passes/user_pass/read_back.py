@@ -13,7 +13,7 @@ from autopar.ir import ops
 from autopar.ir.facts import Facts, facts
 from autopar.ir.program import Builder, Program
 from autopar.passes.user_pass.fake_run import FakeRun, same_type
-from autopar.torch_private import OpOverload, pytree
+from autopar.torch_private import OpOverload, is_mutating, pytree
 
 
 class IllFormed(Exception):
@@ -108,7 +108,7 @@ class ReadBack:
         )
         if not is_item and not isinstance(target, OpOverload) and (node.op == "call_method" or _is_torchs(target)):
             return self._lowered(node, run)
-        if any(op._schema.is_mutable and id(inputs[0]) in run.nodes for op, inputs, _, _ in run.calls):
+        if any(is_mutating(op) and id(inputs[0]) in run.nodes for op, inputs, _, _ in run.calls):
             raise IllFormed(f"{node} works in place, but a program is functional. Use the out-of-place op.")
         added = self._add(node, target, args, kwargs, run.type_of(run.returned), node.name)
         if run.returned is None and not ops.has_effect(added):
@@ -140,14 +140,18 @@ class ReadBack:
             facts(old).phase if old else self._latest.phase,
             place.module,
             place.source,
-            dp=next((each.dp for each in inputs if each.dp != "replicated"), "replicated"),
-            tp=next((each.tp for each in inputs if each.tp != "replicated"), "replicated"),
+            {
+                axis: each.layout(axis)
+                for each in reversed(inputs)
+                for axis in each.layouts
+                if each.layout(axis) != "replicated"
+            },
             feeds=frozenset().union(*(each.feeds for each in inputs), facts(old).feeds if old else ()),
         )
         if (twin := old or self._replaced.get(node)) and name == node.name and same_type(value, facts(twin).value):
-            known = replace(known, value=facts(twin).value, dp=facts(twin).dp, tp=facts(twin).tp)
+            known = replace(known, value=facts(twin).value, layouts=facts(twin).layouts)
         if ops.is_random(added):
-            known = replace(known, dp="split", draw=(old and facts(old).draw) or next(self._draws))
+            known = known.laid_out("dp", "split", draw=(old and facts(old).draw) or next(self._draws))
         added.meta["facts"] = known
         return added
 
@@ -173,7 +177,7 @@ def _name_and_type(node: fx.Node) -> tuple[str, Any]:
 
 
 def _is_abstract(node: fx.Node) -> bool:
-    return getattr(node.target, "__module__", None) == ops.__name__
+    return ops.is_abstract(node)
 
 
 def _is_torchs(function: Any) -> bool:

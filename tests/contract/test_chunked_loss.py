@@ -9,8 +9,8 @@ from safetensors.torch import load, save
 from torch import nn
 
 import autopar
-from tests.contract.test_pipeline import pipelined
-from tests.runtime.test_memory import measure_peak_bytes
+from tests.module.test_pipeline import pipelined
+from tests.runtime.state.test_memory import measure_peak_bytes
 from tests.support.marks import stages, sweep
 from tests.support.reference import check_training, sgd, train
 from tests.support.zoo import VOCABULARY, ZOO, Workload, padded_tokens

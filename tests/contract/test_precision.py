@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import autopar
-from autopar.runtime.weights import Weights
+from autopar.runtime.state.weights import Weights
 from tests.runtime.traffic import sent_bytes
 from tests.support.marks import stages, sweep
 from tests.support.reference import assert_close, sgd, whole

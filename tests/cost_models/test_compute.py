@@ -6,8 +6,9 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode, sdpa_backward_flop_count, sdpa_flop_count
 
-from autopar.cost_models.compute import is_attention, work
+from autopar.cost_models.compute import work
 from autopar.cost_models.sizes import Sizes
+from autopar.ir.op_table import is_attention
 from autopar.ir.specialise import specialise
 from tests.passes.programs import after_passes, from_zoo, traced
 from tests.support.marks import sweep

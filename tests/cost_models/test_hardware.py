@@ -52,7 +52,7 @@ def test_bad_cluster_is_refused_with_the_value_and_the_way_out(text, message):
 
 
 def test_only_groups_that_leave_a_node_pay_for_the_network():
-    cluster, mesh = Cluster.load("32xh100"), Mesh(replica=4, shard=8)
+    cluster, mesh = Cluster.load("32xh100"), Mesh.of(replica=4, shard=8)
     assert cluster.link(mesh, "shard") == cluster.within_node
     assert cluster.link(mesh, "replica").bytes_per_second == cluster.between_nodes.bytes_per_second / 8
 
@@ -65,13 +65,13 @@ def microseconds(kind, mesh, axis="shard", root=None):
 @pytest.mark.parametrize(("kind", "root"), [("all_gather", None), ("reduce_scatter", None), ("broadcast", 0)])
 def test_ring_of_1024_ranks_takes_what_nccl_expects(kind, root):
     """Its tuner gives 1,246 to 4,833 microseconds, from its fastest protocol to its slowest."""
-    assert 1246 < microseconds(kind, Mesh(shard=1024), root=root) < 4833
-    assert microseconds(kind, Mesh(shard=1024), root=root) > 1.9 * microseconds(kind, Mesh(shard=512), root=root)
+    assert 1246 < microseconds(kind, Mesh.of(shard=1024), root=root) < 4833
+    assert microseconds(kind, Mesh.of(shard=1024), root=root) > 1.9 * microseconds(kind, Mesh.of(shard=512), root=root)
 
 
 def test_trees_serve_all_reduce_and_groups_with_one_rank_to_a_node():
     for kind, tp in (("all_reduce", 1), ("all_gather", 8)):
-        large, small = (microseconds(kind, Mesh(shard=ranks // tp, tp=tp)) for ranks in (1024, 512))
+        large, small = (microseconds(kind, Mesh.of(shard=ranks // tp, tp=tp)) for ranks in (1024, 512))
         assert small < large < 1.2 * small
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import autopar
-from autopar.runtime.sharded_tensor import ShardedTensor
+from autopar.runtime.state.sharded_tensor import ShardedTensor
 from tests.runtime.traffic import nccl_lowering, sent_bytes
 from tests.support.marks import sweep
 from tests.support.zoo import ZOO, loss_of

@@ -9,20 +9,20 @@ import torch
 from torch import fx, nn
 
 from autopar import Cluster, Strategy
-from autopar.agreement import Agreement, Fitted
 from autopar.capture.call import describe_call
 from autopar.capture.python_state import PythonState
 from autopar.capture.trace import trace
+from autopar.compiler.agreement import Agreement, Fitted
+from autopar.compiler.traces import Traces
 from autopar.ir.facts import TensorType
 from autopar.ir.program import Program
 from autopar.planner.degrees import with_degrees
 from autopar.planner.resolve import resolve
-from autopar.runtime.batch_check import require_same_batch
-from autopar.runtime.emit import emit
-from autopar.runtime.step import Step
-from autopar.runtime.world import World
+from autopar.runtime.comm.batch_check import require_same_batch
+from autopar.runtime.comm.world import World
+from autopar.runtime.execute.emit import emit
+from autopar.runtime.execute.step import Step
 from autopar.torch_private import FakeTensorMode, TorchDispatchMode
-from autopar.traces import Traces
 from tests.gpu.fake_cuda import own_device
 
 
@@ -66,7 +66,7 @@ def run_emitted(program: Program) -> list[Attention]:
     with FakeTensorMode(), _Kernels() as kernels, torch.no_grad():
         saved: dict[Any, Any] = {}
         for phase, kind in (("forward", "tensor"), ("backward", "tangent")):
-            run = _Run(emit(program, phase, "nccl"), program)
+            run = _Run(emit(program, phase), program)
             given = {(kind, i): run.empty(each.meta["facts"].value) for i, each in program.placeholders(kind).items()}
             _, saved = run.run(None, saved | given)
     return kernels.calls

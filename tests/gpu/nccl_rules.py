@@ -28,7 +28,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as gloo
 
-from autopar.runtime.world import World
+from autopar.runtime.comm.world import World
 
 _POISON = 0xFF
 """As every byte of a float of any width, a NaN."""

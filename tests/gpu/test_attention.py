@@ -8,9 +8,10 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from autopar.ir import kernels, ops
+from autopar.ir import ops
 from autopar.ir.facts import facts
-from autopar.runtime.strides import aligned_rows
+from autopar.kernels import split as split_kernels
+from autopar.runtime.execute.strides import aligned_rows
 from tests.gpu.compiling import check_aligned, compiled, run_emitted
 from tests.gpu.fake_cuda import KERNELS
 from tests.support.marks import sweep
@@ -115,7 +116,7 @@ def run_alibi(aligns, is_trained, fields):
     (stage,) = compiled(model, {"x": torch.randn(3, 7, HIDDEN)}, precision=None, **fields)
     calls = run_emitted(stage.program)
     assert calls and all(each.kernel == "efficient" and each.has_bias for each in calls)
-    copies = [facts(node).value.shape for node in stage.program.calls(kernels.take)]
+    copies = [facts(node).value.shape for node in stage.program.calls(split_kernels.take)]
     return [each for each in copies if len(each) == 4 and each[0] != 1]
 
 

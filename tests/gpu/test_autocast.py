@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from autopar.ir import loss_kernels, ops
+from autopar.ir import ops
 from autopar.ir.facts import facts, tensor_types
+from autopar.kernels import loss as loss_kernels
 from autopar.planner.workload import Workload
 from tests.contract.test_chunked_loss import SHAPE, Lm
 from tests.gpu.compiling import captured, compiled, run_emitted

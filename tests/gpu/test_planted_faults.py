@@ -7,13 +7,13 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from autopar import common_graph
-from autopar.runtime import transport
-from autopar.runtime.strides import DEMANDS, dense
-from tests.contract.test_pipeline import pipelined
+from autopar.compiler import common_graph
+from autopar.runtime.comm import transport
+from autopar.runtime.execute.strides import DEMANDS, dense
 from tests.gpu.compiling import compiled, run_emitted
 from tests.gpu.fake_cuda import own_device
 from tests.gpu.nccl_rules import BrokenRule
+from tests.module.test_pipeline import pipelined
 from tests.support.pool import RankFailure
 from tests.support.reference import check_training
 from tests.support.zoo import ZOO

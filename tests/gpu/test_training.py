@@ -5,8 +5,8 @@ from contextlib import nullcontext
 import pytest
 
 from tests.checkpoint import test_resume
-from tests.contract.test_pipeline import Skipping, pipelined
 from tests.gpu.nccl_rules import nccl_rules
+from tests.module.test_pipeline import Skipping, pipelined
 from tests.support.marks import sweep
 from tests.support.reference import check_training, sgd
 

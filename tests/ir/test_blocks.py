@@ -7,7 +7,7 @@ import torch
 from torch import fx, nn
 
 from autopar.cost_models.compute import work
-from autopar.ir.blocks import Stretch, find_blocks
+from autopar.ir.blocks import Section, find_blocks
 from autopar.ir.facts import facts
 from autopar.ir.program import Program
 from tests.passes.programs import from_zoo, traced
@@ -31,14 +31,14 @@ def is_heavy(node: fx.Node) -> bool:
     return work(node).flops != 0
 
 
-def blocks_of(program: Program) -> list[Stretch]:
+def blocks_of(program: Program) -> list[Section]:
     nodes = [node for node in program.phase("forward") if node.op != "placeholder" and facts(node).value is not None]
-    stretches = find_blocks(nodes, is_heavy)
-    assert [node for each in stretches for node in each.nodes] == nodes
-    return [each for each in stretches if each.is_block]
+    sections = find_blocks(nodes)
+    assert [node for each in sections for node in each.nodes] == nodes
+    return [each for each in sections if each.is_block]
 
 
-def module_of(block: Stretch) -> str:
+def module_of(block: Section) -> str:
     return commonpath([facts(node).module.replace(".", "/") for node in block.nodes]).replace("/", ".")
 
 

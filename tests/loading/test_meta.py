@@ -11,7 +11,7 @@ from torch import nn
 
 import autopar
 from autopar import AutoparError
-from tests.loading.test_pretrained import MODELS, SIZES, Gated, assert_same, saved
+from tests.module.test_pretrained import MODELS, SIZES, Gated, assert_same, saved
 from tests.support.marks import sweep
 
 

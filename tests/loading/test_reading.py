@@ -15,8 +15,8 @@ from torch import nn
 import autopar
 from autopar import AutoparError
 from autopar.loading.files import Stored
-from autopar.runtime.world import World
-from tests.loading.test_pretrained import assert_same, saved
+from autopar.runtime.comm.world import World
+from tests.module.test_pretrained import assert_same, saved
 from tests.support.marks import sweep
 
 LAYOUTS = {

@@ -13,7 +13,8 @@ from autopar.capture.python_state import PythonState
 from autopar.capture.trace import trace
 from autopar.ir.program import Parameter, Program
 from autopar.planner.degrees import with_degrees
-from autopar.planner.resolve import Resolution, resolve
+from autopar.planner.resolution import Resolution
+from autopar.planner.resolve import resolve
 from autopar.planner.skeleton import skeleton
 from tests.support.zoo import ZOO
 

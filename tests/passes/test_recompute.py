@@ -8,7 +8,7 @@ from torch import fx
 from autopar.ir import ops
 from autopar.ir.facts import facts
 from autopar.ir.program import Program
-from autopar.runtime.emit import saved_values
+from autopar.runtime.execute.emit import saved_values
 from tests.passes.programs import after_passes, from_zoo, resolved, traced
 from tests.support.marks import sweep
 from tests.support.zoo import HIDDEN, ZOO

@@ -14,7 +14,7 @@ from autopar.ir.facts import facts
 from autopar.ir.listing import listing
 from autopar.planner.degrees import with_degrees
 from autopar.planner.resolve import resolve
-from tests.contract.test_refusals import refuse_compile
+from tests.capture.test_refusals import refuse_compile
 from tests.passes.programs import from_zoo
 from tests.support.zoo import ZOO, loss_of
 

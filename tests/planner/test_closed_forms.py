@@ -8,7 +8,6 @@ import pytest
 import sympy
 
 from autopar.cost_models.hardware import Cluster
-from autopar.planner.execution_profile import ExecutionProfile
 from autopar.strategy import Strategy
 
 sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))

@@ -7,8 +7,7 @@ from torch import nn
 
 import autopar
 from autopar.planner.formulas import formulas
-from autopar.planner.offline import passes_for_rank
-from autopar.planner.shallow import find_stacks
+from autopar.planner.stacks import find_stacks
 from autopar.planner.workload import Workload
 from tests.support.reference import check_training
 from tests.support.zoo import HIDDEN, ZOO, GptBlock

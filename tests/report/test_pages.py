@@ -9,13 +9,12 @@ import torch
 from torch import nn
 
 import autopar
-from autopar.cost_models.prediction import CostModel
+from autopar.cost_models.costs import CostModel
 from autopar.ir.listing import format_bytes
 from autopar.passes.order import Outcome
 from autopar.planner.estimator import Estimate
 from autopar.report import write_plan_report, write_program_report
 from autopar.report.drawing import heaviest_per_column
-from autopar.report.step import compiled_step, estimated_step
 from tests.passes.programs import resolved, traced
 
 NAME = '<img src=x onerror="f()">&amp;'

@@ -18,8 +18,8 @@ from autopar.strategy import timetable
 from autopar.verification.check import check_rank
 from autopar.verification.deadlock import find_conflict
 from autopar.verification.rank_script import GroupCall, Place, Transfer, rank_script
-from tests.contract.test_pipeline import Skipping
 from tests.gpu.nccl_rules import nccl_rules
+from tests.module.test_pipeline import Skipping
 from tests.passes.programs import from_zoo, resolved
 from tests.support.marks import sweep
 from tests.support.zoo import ZOO, Workload

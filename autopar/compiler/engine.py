@@ -1,0 +1,190 @@
+"""From a call of the model to an executable: find or make a trace for it, and a program that fits its sizes."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from autopar.capture.call import Call, describe_call
+from autopar.capture.python_state import PythonState
+from autopar.capture.trace import Trace
+from autopar.compiler.agreement import Agreement, Fitted
+from autopar.compiler.traces import MOST_TRACES, Traces, at_sizes
+from autopar.errors import AutoparError, CaptureError
+from autopar.ir import ops
+from autopar.ir.facts import facts
+from autopar.passes.order import Outcome
+from autopar.planner.skeleton import skeleton
+from autopar.report.explanation import Explanation
+from autopar.report.pages import write_dumps
+from autopar.runtime.execute.executable import Executable, Session
+from autopar.strategy import Strategy
+from autopar.torch_private import gradient_hooks
+
+_REMEMBERED_SIZES = 4096
+
+
+@dataclass(frozen=True, eq=False)
+class _Compiled:
+    trace: Trace
+    variants: list[list[tuple[Fitted, Executable]]]
+    """From the least recomputation to the most, each with this rank's stages. Other sizes may add one."""
+    chosen: dict[Any, list[Executable]] = field(default_factory=dict)
+
+    @property
+    def outcomes(self) -> list[list[Outcome]]:
+        return [fitted.outcomes for fitted, _ in self.variants[0]]
+
+
+class Engine:
+    def __init__(self, model: nn.Module, agreement: Agreement, session: Session, dump_dir: Path | None) -> None:
+        self.model, self.session, self._agreement, self._dump_dir = model, session, agreement, dump_dir
+        self.resolution, self.world, self.weights = agreement.resolution, agreement.world, session.gradients.weights
+        self._state: PythonState | None = None
+        self._compiled: list[_Compiled] = []
+        """The most recently used first."""
+        self.traces = Traces(model, self.resolution.strategy, self.world, self.weights.described)
+        self._choose: Callable[[Call], Trace] | None = None
+        described, place = self.weights.described, (self.world.rank, self.resolution.settled)
+        self.explanation = self._explained(self.resolution.run_passes(skeleton(described), *place))
+        everything = skeleton(tuple(replace(each, trainable=True) for each in described))
+        session.latest = session.complete = Executable(
+            self.resolution.run_passes(everything, *place)[-1].program, session
+        )
+        self.world.roll_call("about to exchange its working copies")
+        session.refresh_working_copies()
+        session.graphs.clear()
+
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        call, traced, (executable,) = self.stages_for(args, kwargs)
+        return traced.finish(call.state, executable([*call.tensors, *traced.constants]))
+
+    def stages_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, Trace, list[Executable]]:
+        call = self.describe(args, kwargs)
+        accumulating = (
+            self.resolution.strategy.micro_batches > 1
+            or self.session.defer
+            or any(each.grad is not None for each in call.parameters)
+        )
+        given = self._choose(call) if self._choose else None
+        compiled = self.compiled_for(call, accumulating, given)
+        if self.world.mesh.size("pp") > 1:
+            _refuse_tests_of_changing_state(compiled.trace, call)
+        return call, given or compiled.trace, self._within_budget(compiled, call, accumulating)
+
+    @contextmanager
+    def choosing(self, choose: Callable[[Call], Trace] | None) -> Iterator[None]:
+        """Calls inside run the trace that `choose` gives them."""
+        self._choose = choose
+        try:
+            yield
+        finally:
+            self._choose = None
+
+    def describe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        parameters = self.weights.parameters
+        if self._state is None or not self._state.is_current():
+            if list(map(id, self.model.parameters())) != list(map(id, parameters)):
+                raise AutoparError(
+                    "The model's parameters were replaced, added or removed after compile. Do that before."
+                )
+            self._state = PythonState(self.model)
+        if any(map(gradient_hooks, parameters)):
+            refuse_parameter_hooks(self.model)
+        return describe_call(self._state, parameters, args, kwargs)
+
+    def compiled_for(self, call: Call, accumulating: bool = False, given: Trace | None = None) -> _Compiled:
+        given = given or self.traces.find(call)
+        for position, compiled in enumerate(self._compiled):
+            if given and compiled.trace.program.graph is given.program.graph:
+                self._compiled.insert(0, self._compiled.pop(position))
+                return compiled
+        traced = cache(lambda: at_sizes(given, call) if given else self.traces.make(call))
+        fitted = self._agreement.fit(lambda: traced().program, *call_kind(call), accumulating)
+        return self.add(traced(), fitted)
+
+    def _within_budget(self, compiled: _Compiled, call: Call, accumulating: bool) -> list[Executable]:
+        key = (call.shapes, accumulating)
+        if key not in compiled.chosen:
+            program = at_sizes(compiled.trace, call).program
+            budget = self._agreement.budget_bytes if self._agreement.is_limited(program) else math.inf
+            form = self.resolution.form(program)
+            fitting = (
+                stages
+                for stages in compiled.variants
+                if stages[0][0].form == form
+                and all(fitted.profile.peak_at(program.hints, accumulating) <= budget for fitted, _ in stages)
+            )
+            if (variant := next(fitting, None)) is None:
+                variant = self._variant(self._agreement.fit(lambda: program, *call_kind(call), accumulating))
+                compiled.variants.append(variant)
+            if len(compiled.chosen) >= _REMEMBERED_SIZES:
+                compiled.chosen.clear()
+            compiled.chosen[key] = [executable for _, executable in variant]
+        return compiled.chosen[key]
+
+    def _variant(self, stages: list[Fitted]) -> list[tuple[Fitted, Executable]]:
+        return [(each, Executable(each.program, self.session)) for each in stages]
+
+    def add(self, traced: Trace, stages: list[Fitted]) -> _Compiled:
+        compiled, fitted = _Compiled(traced, [self._variant(stages)]), stages[0]
+        self._compiled.insert(0, compiled)
+        if len(self._compiled) > MOST_TRACES:
+            self._compiled.pop()
+            warnings.warn(
+                f"autopar has traced this model more than {MOST_TRACES} times. A Python number, list or attribute "
+                "that forward or a hook reads keeps changing; keep it in a tensor or a buffer instead.",
+                stacklevel=1,
+            )
+        shown = self.explanation.outcomes[0].program
+        if not shown.is_traced or (traced.program.trains and not shown.trains):
+            self.explanation = self._explained(fitted.outcomes)
+            if self._dump_dir and self.world.rank == 0:
+                write_dumps(self._dump_dir, self.explanation)
+        return compiled
+
+    @property
+    def strategy(self) -> Strategy:
+        program, strategy = self.explanation.outcomes[-1].program, self.resolution.strategy
+        assert program.schedule
+        if strategy.bucket_mb == "auto":
+            strategy = replace(strategy, bucket_mb=program.schedule.bucket_bytes / 2**20)
+        # A choice made tensor by tensor has no other name than "auto" with its budget.
+        is_none = strategy.recompute == "auto" and not program.recomputed
+        return replace(strategy, recompute="none") if is_none else strategy
+
+    def _explained(self, outcomes: list[Outcome]) -> Explanation:
+        return Explanation(type(self.model).__name__, self.resolution, outcomes)
+
+
+def call_kind(call: Call) -> tuple[bool, tuple[bool, ...]]:
+    """What the collectives between data-parallel ranks depend on."""
+    return torch.is_grad_enabled(), tuple(parameter.requires_grad for parameter in call.parameters)
+
+
+def _refuse_tests_of_changing_state(traced: Trace, call: Call) -> None:
+    """A pipeline picks the traces of all its micro-batches before the first one runs."""
+    tested = set(traced.value_guards.everything.inputs)
+    for node in traced.program.calls(ops.write_back):
+        origin = facts(ops.operand(node)).origin
+        if origin and origin.kind == "tensor" and origin.index >= call.argument_count and origin.index in tested:
+            raise CaptureError(
+                f"The model branches on {ops.operand(node).name} and changes it ({facts(node).source}), which a "
+                "pipeline would learn too late. Select with torch.where, or use pp=1."
+            )
+
+
+def refuse_parameter_hooks(model: nn.Module) -> None:
+    for name, parameter in model.named_parameters():
+        if gradient_hooks(parameter):
+            raise AutoparError(
+                f"{name} has a gradient hook, but gradients go straight into buckets and would bypass it. Remove the "
+                "hook and edit .grad after backward(), or hook the activation instead."
+            )

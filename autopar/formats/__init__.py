@@ -1,0 +1,1 @@
+"""The files that users write: plans, clusters, DeepSpeed configs and model configs."""

@@ -1,0 +1,1 @@
+"""What the program's own compute ops compute."""

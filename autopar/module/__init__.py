@@ -1,0 +1,1 @@
+"""What `compile` returns, and what can be done with it."""

@@ -1,0 +1,1 @@
+"""Emitted graphs, and what they call as they run."""

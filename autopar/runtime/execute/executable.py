@@ -1,0 +1,337 @@
+"""A compiled program as one node of the user's autograd graph."""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import fx
+
+from autopar.errors import AutoparError
+from autopar.ir import ops
+from autopar.ir.facts import facts
+from autopar.ir.program import Program
+from autopar.ir.sharding import Bucket
+from autopar.ir.specialise import deferred_reductions, specialise
+from autopar.runtime.comm.batch_check import require_same_batch
+from autopar.runtime.execute.draws import draw_seed
+from autopar.runtime.execute.emit import emit, emit_update, saved_values
+from autopar.runtime.execute.step import Step
+from autopar.runtime.state.gradients import Gradients
+from autopar.runtime.state.sharded_tensor import ShardedTensor
+from autopar.runtime.state.stage_gradients import forget_copies, mark_those_elsewhere
+from autopar.runtime.state.tensor_replicas import average_replicated, mean_tangents
+from autopar.torch_private import memory_format_of, will_accumulate
+
+
+@dataclass
+class Session:
+    """What all of one model's executables share."""
+
+    gradients: Gradients
+    graphs: dict[str, fx.GraphModule] = field(default_factory=dict)
+    defer: bool = False
+    optimizer_steps: int = 0
+    changed_at: dict[int, int] = field(default_factory=dict)
+    """Per parameter, the number of the latest optimizer step that changed it."""
+    latest: "Executable | None" = None
+    """The executable of the latest training call, whose weight exchange follows an optimizer step."""
+    complete: "Executable | None" = None
+    """One whose weight exchange covers frozen parameters too."""
+    is_idle: bool = False
+    """Whether backward only serves the other ranks, and adds no gradient."""
+    _has_same_weights: bool = False
+
+    def finish_step(self, changed: frozenset[int]) -> None:
+        """Follow up on an optimizer step that changed these parameters on their owners."""
+        self.optimizer_steps += 1
+        self.changed_at.update(dict.fromkeys(changed, self.optimizer_steps))
+        weights = self.gradients.weights
+        weights.touch(changed)
+        for index in changed.intersection(weights.stale()):
+            if isinstance(weights.parameters[index], ShardedTensor):
+                weights.cast(index)
+        assert self.latest
+        self.latest.exchange_weights(changed)
+        weights.masters.refresh()
+
+    def refresh_working_copies(self) -> None:
+        """Catch up with edits of master weights that no optimizer step made."""
+        weights = self.gradients.weights
+        if not self._has_same_weights and (stale := weights.stale()):
+            for index in stale:
+                weights.cast(index)
+            assert self.complete
+            self.complete.exchange_weights(frozenset(stale))
+
+    @contextmanager
+    def deferring(self) -> Iterator[None]:
+        """Backwards inside leave the gradients of ZeRO stages 0 and 1 unreduced."""
+        outer, self.defer = self.defer, self.gradients.world.mesh.size("dp") > 1
+        try:
+            yield
+        finally:
+            self.defer = outer
+
+    @contextmanager
+    def same_weights(self) -> Iterator[None]:
+        """Several calls between which nobody can edit a weight."""
+        self.refresh_working_copies()
+        self._has_same_weights = True
+        try:
+            yield
+        finally:
+            self._has_same_weights = False
+
+
+@dataclass(frozen=True)
+class _Backward:
+    graph: fx.GraphModule
+    reads: frozenset[str]
+    weights: frozenset[int]
+    writes: frozenset[int]
+    communicates: bool
+
+
+class Executable:
+    def __init__(self, program: Program, session: Session) -> None:
+        assert program.schedule
+        self.program, self.schedule, self.session = program, program.schedule, session
+        self.world = session.gradients.world
+        self._forward = emit(program, "forward")
+        self._backwards: dict[Any, _Backward] = {}
+        self._updates: dict[frozenset[int], fx.GraphModule] = {}
+        self._reductions: dict[frozenset[int], fx.GraphModule] = {}
+        self._trainable = [index for index, parameter in enumerate(program.parameters) if parameter.trainable]
+        self.differentiable = frozenset(program.placeholders("tangent"))
+        self._inputs = {index: node for index, node in program.placeholders("tensor").items() if node.users}
+        self._inputs_with_gradient = [ops.literal(node) for node in program.calls(ops.input_gradient)]
+        self.written = {
+            index for index, node in self._inputs.items() if any(each.target is ops.write_back for each in node.users)
+        }
+        self._identity = hash((tuple(self._trainable), self.schedule.bucket_bytes, self.schedule.forward))
+        self.fingerprint = program.fingerprint
+        self._masters = [
+            index
+            for index, node in program.placeholders("parameter").items()
+            if node.users and program.parameters[index].needs_master
+        ]
+        self._batch = [
+            index for index, node in program.placeholders("tensor").items() if facts(node).layout("dp") == "split"
+        ]
+        self._draws = self.world.size > 1 and any(facts(node).draw is not None for node in program.nodes)
+        self._anchor = torch.empty(0, requires_grad=True)
+        """An input whose gradient is wanted exactly when all gradients are: in a plain `backward()`."""
+
+    def __call__(self, tensors: Sequence[torch.Tensor]) -> Sequence[Any]:
+        """The program's results for these inputs, buffers and constants."""
+        self.session.refresh_working_copies()
+        self.session.graphs.clear()
+        if not self.differentiable:
+            with torch.no_grad():
+                return self.run_forward(tensors)[1]
+        self.session.latest = self
+        parameters = self.session.gradients.weights.parameters
+        tensors = list(tensors)
+        for index in set(self._inputs_with_gradient).intersection(self._batch):
+            tensors[index] = tensors[index].to(self.world.device)  # Autograd takes the gradient back.
+        edges = [parameters[index] for index in self._trainable] + [
+            tensors[index] for index in self._inputs_with_gradient
+        ]
+        return _Node.apply(self, tensors, self._anchor, *edges)
+
+    def run_forward(
+        self,
+        tensors: Sequence[torch.Tensor],
+        seed: int | None = None,
+        inbox: dict[Any, Any] | None = None,
+        known_sizes: dict[str, Any] | None = None,
+    ) -> tuple[Step, list[Any], dict[str, Any]]:
+        """The step, the results and what is saved for backward. The options come from a pipeline."""
+        self.session.graphs["forward"] = self._forward
+        if self.schedule.forward:
+            activity = "in a forward for training" if self.differentiable else "in a forward without gradients"
+            self.world.roll_call(activity, "shard", self._identity)
+        sizes = {each.symbol.name: tensors[each.tensor].shape[each.dim] for each in self.program.symbols}
+        if seed is None:
+            seed = draw_seed() if self._draws else 0
+        if self.world.mesh.size("tp") > 1:
+            seed = require_same_batch(
+                self.world, "tp", [tensors[index] for index in self._batch], self.fingerprint, seed
+            )
+        step = Step(self.session.gradients, self.schedule, sizes | (known_sizes or {}), seed, inbox=inbox or {})
+        values = {("tensor", index): self._as_traced(index, tensors[index]) for index in self._inputs}
+        values |= {("parameter", index): each for index, each in step.weights.masters.read(self._masters).items()}
+        edited = {index: values["tensor", index] for index in self.written}
+        with torch.autocast(self.world.device.type, enabled=False):
+            results, saved = self._forward.forward(step, values)
+        for index, moved in edited.items():
+            if moved is not tensors[index]:
+                tensors[index].copy_(moved)
+        return step, [results[index] for index in range(len(results))], saved
+
+    def _as_traced(self, index: int, tensor: torch.Tensor) -> torch.Tensor:
+        """An argument moves to the model's device. What the model edits is written back to where it came from."""
+        if index in self._batch:
+            tensor = tensor.to(self.world.device, non_blocking=tensor.is_cpu)
+        return tensor if index in self.written else tensor.contiguous(memory_format=memory_format_of(tensor))
+
+    def _wanted(self) -> frozenset[int] | None:
+        """The parameters whose gradient the running backward asks for; None for all."""
+        if torch.is_grad_enabled():
+            raise AutoparError(
+                "create_graph=True needs a second derivative of the compiled graph, which has none. Call "
+                "torch.autograd.grad(..., create_graph=True) inside the model's forward, where it is traced."
+            )
+        if will_accumulate(self._anchor):
+            return None
+        parameters = self.session.gradients.weights.parameters
+        verdicts = {index: will_accumulate(parameters[index]) for index in self._trainable}
+        if None in verdicts.values():
+            raise AutoparError(
+                "torch.autograd.grad cannot return a compiled model's parameter gradients. "
+                "Call backward() and read .grad."
+            )
+        return frozenset(index for index, wanted in verdicts.items() if wanted)
+
+    def _backward_for(self, results: frozenset[int], wanted: frozenset[int] | None, defer: bool) -> _Backward:
+        if (key := (results, wanted, defer)) not in self._backwards:
+            program = specialise(self.program, *key)
+            self._backwards[key] = _Backward(
+                emit(program, "backward"),
+                frozenset(each.name for each in saved_values(program)),
+                _weights_read(program),
+                frozenset(ops.literal(node) for op in ops.WRITES for node in program.calls(op)),
+                any(node.target in ops.BUCKET_STARTS for node in program.phase("backward")),
+            )
+        return self._backwards[key]
+
+    def _from_autograd(
+        self, step: Step, optimizer_steps: int, saved: dict[Any, Any], tangents: Sequence[torch.Tensor | None]
+    ) -> list[Any]:
+        given = {
+            index: each for index, each in enumerate(tangents) if each is not None and index in self.differentiable
+        }
+        given = {} if self.session.is_idle else given
+        case = (frozenset(given), self._wanted(), self.session.defer)
+        if optimizer_steps != self.session.optimizer_steps and any(
+            self.session.changed_at.get(index, 0) > optimizer_steps for index in self._backward_for(*case).weights
+        ):
+            raise AutoparError(
+                "An optimizer step changed the weights between this forward and its backward. Call backward() first."
+            )
+        gradients = self.run_backward(step, saved, given, *case)
+        return [None] * len(self._trainable) + [gradients.get(index) for index in self._inputs_with_gradient]
+
+    def run_backward(
+        self,
+        step: Step,
+        saved: dict[Any, Any],
+        tangents: dict[int, torch.Tensor],
+        results: frozenset[int],
+        wanted: frozenset[int] | None,
+        defer: bool,
+    ) -> dict[int, torch.Tensor]:
+        """The backward of `results`, as `specialise` narrows it. Returns the gradients of the inputs."""
+        backward = self._backward_for(results, wanted, defer)
+        self.session.graphs["backward"] = backward.graph
+        step.present, step.reducer = backward.writes | self.session.gradients.existing(), self._reduce_deferred
+        if backward.communicates:
+            step.present = self.world.union("in backward", step.present, self._identity)
+        if self.world.mesh.size("tp") > 1:
+            self.world.roll_call("in backward", "tp", (self.fingerprint, sorted(results), sorted(step.present)))
+            tangents = mean_tangents(self.world, tangents)
+        for name in saved.keys() - backward.reads:
+            del saved[name]
+        saved.update({("tangent", index): each.contiguous() for index, each in tangents.items()})
+        with torch.autocast(self.world.device.type, enabled=False):
+            gradients = backward.graph.forward(step, saved)[0]
+        step.weights.flush()
+        if self.world.mesh.size("tp") > 1:
+            average_replicated(self.session.gradients, step.present)
+        return gradients
+
+    def _reduce_deferred(self, buckets: Collection[Bucket], present: Collection[int]) -> None:
+        numbers = frozenset(number for number, each in enumerate(self.schedule.gradients) if each in buckets)
+        if numbers not in self._reductions:
+            self._reductions[numbers] = emit(deferred_reductions(self.program, numbers), "backward")
+        gradients = self.session.gradients
+        with torch.no_grad():
+            self._reductions[numbers].forward(Step(gradients, self.schedule, {}, present=present), {})
+        gradients.weights.flush()
+        if self.world.mesh.size("tp") > 1:
+            average_replicated(gradients, [index for each in buckets for index in each.parameters])
+
+    @cached_property
+    def _finish(self) -> fx.GraphModule:
+        return emit(self.program, "finish")
+
+    @contextmanager
+    def across_stages(self) -> Iterator[None]:
+        """Around a pipeline's backwards, on a rank's first stage. Afterwards the gradients are those of one model."""
+        gradients = self.session.gradients
+        forget_copies(gradients, [ops.literal(node) for node in self.program.calls(ops.sum_over_stages)])
+        yield
+        with torch.no_grad():
+            self._finish.forward(Step(gradients, self.schedule, {}), {})
+        mark_those_elsewhere(gradients)
+
+    def exchange_weights(self, changed: frozenset[int]) -> None:
+        """Send the parameters that an optimizer step changed from their owners to the ranks that store them too."""
+        if changed not in self._updates:
+            buckets = {i for i, bucket in enumerate(self.schedule.weights) if not changed.isdisjoint(bucket.parameters)}
+            self._updates[changed] = emit_update(self.program, buckets)
+        update = self._updates[changed]
+        if update.graph.find_nodes(op="call_function", target=Step.start_gather, sort=False):
+            self.session.graphs["update"] = update
+            self.world.roll_call(
+                "exchanging weights after an optimizer step or an edit", "shard", (self._identity, sorted(changed))
+            )
+            weights = self.session.gradients.weights
+            weights.arrivals.wait()
+            with torch.no_grad():
+                update.forward(Step(self.session.gradients, self.schedule, {}), {})
+            weights.arrivals.watch()
+
+
+def _weights_read(program: Program) -> frozenset[int]:
+    """The parameters that backward reads."""
+    origins = (facts(ops.view_base(each)).origin for each in saved_values(program))
+    views = (*program.calls(ops.weight), *program.calls(ops.chunk_weight))
+    gathered = (ops.literal(node) for node in views if facts(node).phase == "backward")
+    return frozenset((*gathered, *(each.index for each in origins if each and each.kind == "parameter")))
+
+
+def autograd_outputs(context: Any, results: Sequence[Any], differentiable: frozenset[int]) -> tuple[Any, ...]:
+    """What an autograd function's forward returns for a program's results. Unused ones get no tangent."""
+    context.set_materialize_grads(False)
+    # Autograd forbids in-place edits of a view that a custom function returns, such as `loss /= n`.
+    outputs = tuple(each.detach() if isinstance(each, torch.Tensor) else each for each in results)
+    constant = (each for index, each in enumerate(outputs) if index not in differentiable)
+    context.mark_non_differentiable(*(each for each in constant if isinstance(each, torch.Tensor)))
+    return outputs
+
+
+class _Node(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, executable: Executable, tensors: Sequence[torch.Tensor], *edges: torch.Tensor) -> Any:
+        context.executable = executable
+        context.optimizer_steps = executable.session.optimizer_steps
+        context.step, results, saved = executable.run_forward(tensors)
+        context.names = [name for name, value in saved.items() if isinstance(value, torch.Tensor)]
+        context.save_for_backward(*(saved.pop(name) for name in context.names))
+        context.others = saved
+        return autograd_outputs(context, results, executable.differentiable)
+
+    @staticmethod
+    def backward(context: Any, *tangents: torch.Tensor | None) -> Any:
+        saved = dict(zip(context.names, context.saved_tensors, strict=True)) | context.others
+        context.maybe_clear_saved_tensors()
+        return (
+            None,
+            None,
+            None,
+            *context.executable._from_autograd(context.step, context.optimizer_steps, saved, tangents),
+        )

@@ -1,0 +1,153 @@
+"""What the program's own ops do at run time. An emitted graph calls these methods on its first argument."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from autopar.ir.mesh import Axis
+from autopar.ir.sharding import Schedule
+from autopar.ir.split import Split
+from autopar.kernels.loss import projection
+from autopar.runtime.comm.transport import Transfer, Transport
+from autopar.runtime.execute.draws import Draws
+from autopar.runtime.execute.lazy_result import LazyResult
+from autopar.runtime.execute.paging import Paging
+from autopar.runtime.state.gradients import Gradients, OpenBucket, Reducer
+from autopar.runtime.state.stage_gradients import sum_over_stages
+
+
+@dataclass
+class Step(Paging):
+    """The state of one forward and its backward, or of one weight exchange."""
+
+    gradients: Gradients
+    schedule: Schedule
+    sizes: dict[str, Any]
+    seed: int = 0
+    present: Collection[int] = ()
+    """The parameters that have a gradient, on any rank, once this backward is done."""
+    inbox: dict[Any, Any] = field(default_factory=dict)
+    outbox: dict[Any, Any] = field(default_factory=dict)
+    """What a pipeline stage gets from its neighbour and leaves for it. The timetable says when they travel."""
+    reducer: Reducer | None = None
+    """What can later reduce the buckets that this backward defers."""
+
+    def __post_init__(self) -> None:
+        self.weights, self.world = self.gradients.weights, self.gradients.world
+
+    def size(self, name: str) -> Any:
+        return self.sizes[name]
+
+    def define_size(self, name: str, value: Any, path: tuple[int, ...]) -> Any:
+        for index in path:
+            value = value.shape[index] if isinstance(value, torch.Tensor) else value[index]
+        self.sizes[name] = value
+        return value
+
+    @cached_property
+    def _draws(self) -> Draws:
+        return Draws(self.world, self.seed)
+
+    def draw(self, draw: int, is_split: bool, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return self._draws.run(draw, is_split, op, *args, **kwargs)
+
+    def start_all_reduce(self, terms: torch.Tensor, axis: Axis) -> Transfer:
+        with self.world.guard("summing activations"):
+            return Transport(self.world, axis).total(terms)
+
+    def start_all_gather(self, part: torch.Tensor, shape: Sequence[int], split: Sequence[Any], axis: Axis) -> Transfer:
+        with self.world.guard("gathering activations"):
+            return Transport(self.world, axis).whole(part, shape, Split(*split))
+
+    def start_reduce_scatter(self, terms: torch.Tensor, split: Sequence[Any], axis: Axis) -> Transfer:
+        with self.world.guard("summing activations"):
+            return Transport(self.world, axis).part_of_total(terms, Split(*split))
+
+    def split_result(
+        self, part: torch.Tensor, shape: Sequence[int], split: Sequence[Any], index: int, axis: Axis
+    ) -> torch.Tensor:
+        world = self.world
+
+        def gather() -> torch.Tensor:
+            world.roll_call("reading an output that tensor parallelism splits, such as logits", axis, (index, shape))
+            return Transport(world, axis).whole(part, shape, Split(*split)).wait(world)
+
+        return LazyResult(shape, part, [gather])
+
+    def lazy_result(
+        self, left: torch.Tensor, right: torch.Tensor, bias: Any, shape: Sequence[int], dtype: torch.dtype, index: int
+    ) -> torch.Tensor:
+        def compute() -> torch.Tensor:
+            with torch.autocast(left.device.type, enabled=False):
+                return projection(left, right, bias).view(shape).to(dtype)
+
+        return LazyResult(shape, left.new_empty(0, dtype=dtype), [compute])
+
+    def send(self, value: Any, name: str, axis: Axis) -> None:
+        self.outbox[name] = value
+
+    def receive(self, name: str, axis: Axis) -> Any:
+        return self.inbox.pop(name)
+
+    def parameter(self, index: int) -> torch.Tensor:
+        return self.weights.read(index)
+
+    def write_back(self, tensor: torch.Tensor, value: torch.Tensor) -> None:
+        tensor.copy_(value)
+
+    def stored_weights(self, index: int) -> torch.Tensor:
+        return self.weights.stored(self.schedule.weights[index]).to(self.world.device)
+
+    def start_gather(self, stored: torch.Tensor, index: int, axis: Axis) -> Transfer:
+        return self.weights.start_gather(self.schedule.weights[index], stored, axis)
+
+    def weight(self, flat: torch.Tensor, start: int, stop: int, shape: tuple[int, ...]) -> torch.Tensor:
+        return flat[start:stop].view(shape)
+
+    def keep_weights(self, transfer: Transfer, index: int) -> None:
+        self.weights.keep(self.schedule.weights[index], transfer)
+
+    def open_bucket(self, index: int) -> OpenBucket:
+        return self.gradients.open(self.schedule.gradients[index])
+
+    def adopt_gradient(self, value: torch.Tensor, index: int, parameter: int) -> OpenBucket:
+        return self.gradients.adopt(self.schedule.gradients[index], parameter, value)
+
+    def write_gradient(self, opened: OpenBucket, value: torch.Tensor, parameter: int) -> None:
+        opened.write(parameter, value)
+
+    def write_product(
+        self, opened: OpenBucket, left: torch.Tensor, right: torch.Tensor, flip: bool, parameter: int
+    ) -> None:
+        opened.write_product(parameter, *((right.t(), left.t()) if flip else (left, right)))
+
+    def start_reduce(self, opened: OpenBucket, index: int, axis: Axis) -> Transfer:
+        transport, flat, owner = Transport(self.world, axis), opened.sealed(), self.schedule.gradients[index].owner
+        with self.world.guard("reducing gradients"):
+            return transport.reduce_scatter(flat) if owner is None else transport.reduce(flat, owner)
+
+    def start_replica_sum(self, share: OpenBucket | torch.Tensor, index: int, axis: Axis) -> Transfer:
+        with self.world.guard("reducing gradients"):
+            return Transport(self.world, axis).all_reduce(_flat(share))
+
+    def sum_over_stages(self, parameter: int, axis: Axis) -> None:
+        sum_over_stages(self.gradients, parameter)
+
+    def wait(self, transfer: Transfer) -> Any:
+        return transfer.wait(self.world)
+
+    def keep_gradients(self, share: OpenBucket | torch.Tensor, index: int) -> None:
+        self.gradients.keep(self.schedule.gradients[index], _flat(share), self.present)
+
+    evict_gradients = keep_gradients
+
+    def defer_gradients(self, opened: OpenBucket, index: int) -> None:
+        assert self.reducer
+        self.gradients.defer(self.schedule.gradients[index], opened, self.present, self.reducer)
+
+
+def _flat(share: OpenBucket | torch.Tensor) -> torch.Tensor:
+    return share.sealed() if isinstance(share, OpenBucket) else share

@@ -1,0 +1,1 @@
+"""The stores that hold model state off the device."""

@@ -1,0 +1,102 @@
+"""What single ops, collectives and the optimizer cost on one cluster."""
+
+from collections.abc import Mapping
+
+import sympy
+from torch import fx
+
+from autopar.cost_models import communication, compute, offload
+from autopar.cost_models.hardware import Cluster
+from autopar.cost_models.memory import gradient_bytes
+from autopar.cost_models.model_state import ModelState, model_state
+from autopar.cost_models.optimizers import OptimizerCost
+from autopar.cost_models.pipeline import message_seconds
+from autopar.cost_models.sizes import Sizes
+from autopar.ir import ops
+from autopar.ir.collectives import Collective
+from autopar.ir.facts import Size, facts
+from autopar.ir.pipeline import Timetable
+from autopar.ir.program import Program
+
+_ONE_BATCH = Timetable("1f1b", 1, 1, 1)
+
+
+class CostModel:
+    """Prices the nodes and collectives of programs on one cluster, at one batch and sequence size."""
+
+    def __init__(
+        self,
+        cluster: Cluster,
+        optimizer: OptimizerCost,
+        sizes: Mapping[sympy.Symbol, int],
+        accumulating: bool = False,
+        timetable: Timetable = _ONE_BATCH,
+    ) -> None:
+        self.timetable, self.micro_batches, self.hints = timetable, timetable.micro_batches, sizes
+        self.accumulating = accumulating
+        """Whether gradients are already there when forward starts."""
+        self.cluster, self.optimizer, self.sizes = cluster, optimizer, Sizes(sizes)
+        self._collectives: dict[object, float] = {}
+        self._nodes: dict[object, float] = {}
+
+    def node_seconds(self, node: fx.Node) -> float:
+        if ops.is_view(node):
+            return 0.0
+        inputs = tuple(facts(each).value for each in node.all_input_nodes)
+        flags = tuple(each for each in (*node.args, *node.kwargs.values()) if isinstance(each, bool))
+        key = (node.target, facts(node).value, inputs, flags)
+        if key not in self._nodes:
+            self._nodes[key] = compute.seconds(compute.work(node), self.cluster.device, self.sizes)
+        return self._nodes[key]
+
+    def collective_seconds(self, call: Collective, program: Program) -> float:
+        key = (call.kind, call.axis, self.sizes(call.nbytes), program.mesh)
+        if key not in self._collectives:
+            concrete = Collective(call.kind, call.axis, key[2], call.root)
+            self._collectives[key] = float(communication.seconds(concrete, program.mesh, self.cluster))
+        return self._collectives[key]
+
+    def state(self, program: Program) -> ModelState:
+        """What the program's rank keeps on its device."""
+        return model_state(program, self.optimizer, program.mesh.index("shard", program.rank))
+
+    def optimizer_seconds(self, state: ModelState) -> float:
+        """It reads the gradients, and reads and writes its state and the weights that it owns."""
+        moved = 3 * state.gradient_bytes + 2 * state.optimizer_bytes
+        return compute.seconds(compute.Work(moved_bytes=moved), self.cluster.device, self.sizes)
+
+    def optimizer_scratch_bytes(self, state: ModelState) -> int:
+        """On a GPU torch's optimizers update all tensors at once, and on a CPU one at a time."""
+        if self.cluster.backend == "gloo" or state.collected_bytes:
+            return self.optimizer.temporaries * state.largest_owned_bytes + state.collected_bytes
+        return min(self.optimizer.temporaries, 1) * state.gradient_bytes
+
+    def chunks(self, program: Program) -> dict[int, ModelState]:
+        return offload.chunk_states(program, self.optimizer, program.mesh.index("shard", program.rank))
+
+    def paged_optimizer_bytes(self, program: Program, resident_scratch_bytes: int = 0) -> int:
+        """The chunk that is being updated, the optimizer's temporaries for it, and the next chunk.
+
+        What is resident has its turn first, while the first chunk arrives.
+        """
+        chunks = [each for each in self.chunks(program).values() if each.gradient_bytes]
+        sizes = [*map(offload.updated_bytes, chunks), 0]
+        peaks = (sizes[i] + self.optimizer_scratch_bytes(each) + sizes[i + 1] for i, each in enumerate(chunks))
+        return max((resident_scratch_bytes + sizes[0], *peaks))
+
+    def paged_optimizer_seconds(self, program: Program) -> float:
+        seconds = 0.0
+        for number, chunk in self.chunks(program).items():
+            assert program.partition
+            tier = program.partition.segments[number].offload or ""
+            moving = offload.transfer_seconds(self.cluster, tier, offload.optimizer_moved_bytes(chunk), 7)
+            seconds += max(moving, self.optimizer_seconds(chunk)) if chunk.gradient_bytes else 0.0
+        return seconds
+
+    def message_seconds(self, program: Program, nbytes: Size) -> float:
+        return message_seconds(self.sizes(nbytes), program.mesh, self.cluster)
+
+    def shared_gradient_seconds(self, program: Program, parameter: int) -> float:
+        """The first holder receives the other stages' terms, and sends each the sum."""
+        nbytes = gradient_bytes(program, [parameter], offloaded_too=True)
+        return 2 * self.message_seconds(program, nbytes * (len(program.holders(parameter)) - 1))
