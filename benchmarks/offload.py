@@ -23,6 +23,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import autopar
+from autopar.cost_models.prediction import predict_alone
 from autopar.ir.listing import format_bytes
 
 VOCABULARY = 1024
@@ -98,7 +99,7 @@ def train(options: argparse.Namespace, layers: int, width: int, steps: int) -> d
     # The first step makes the optimizer's state.
     medians = map(statistics.median, zip(*rows[1:], strict=True))
     program = engine.session.latest.program
-    prediction = engine.resolution.costs(program).predict(program)
+    prediction = predict_alone(program, engine.resolution.costs(program))
     return dict(zip(("seconds", "paged", "read", "written"), medians, strict=True)) | {
         "losses": losses,
         "parameters": sum(each.numel() for each in model.parameters()),

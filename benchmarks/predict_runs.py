@@ -14,11 +14,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from published_model import Shape, attention_cores, equal_layers, estimator_of, every_second_product, whole_blocks
+from published.emulation import ExecutionProfile
+from published.model import Shape, attention_cores, equal_layers, estimator_of, every_second_product, whole_blocks
 
 from autopar.cost_models.hardware import FITTED, GIB, Cluster
 from autopar.errors import AutoparError, StrategyError
 from autopar.planner.estimator import Estimate
+from autopar.planner.stacks import KEPT
 from autopar.strategy import Strategy
 
 PREDICTED = ("predicted_step_seconds", "predicted_memory_gib", "predicted_outcome")
@@ -143,7 +145,6 @@ def profile_of(run: Run) -> ExecutionProfile:
         is_wide, optimizer_bytes = run.dtype == "bf16", 12
     return ExecutionProfile(
         fuses_pointwise=run.torch_compile,
-        is_ours=False,
         gradient_dtype=torch.float32 if is_wide else None,
         optimizer_bytes=optimizer_bytes,
         flat_gradients=not run.is_fsdp,
@@ -175,8 +176,8 @@ def estimate_of(run: Run) -> Estimate:
         micro_batches=run.rounds,
     )
     cluster = with_software(cluster_of(run), run, SOFTWARE)
-    # A shortened trace has a first and a last block.
-    estimator = estimator_of(shape_of(run), max(run.layers, 2), run.seq_len, cluster, profile_of(run))
+    # A shortened trace stands for no fewer blocks than it has.
+    estimator = estimator_of(shape_of(run), max(run.layers, KEPT), run.seq_len, cluster, profile_of(run))
     return estimator.estimate(strategy, run.rounds * run.micro_batch)
 
 

@@ -19,8 +19,8 @@ from importlib.metadata import version
 from pathlib import Path
 
 from launch import MALLOC_SETTINGS, run_on_ranks
-from recompute_report import failures, plot, results_table, verdicts
-from recompute_turns import SHAPE, Settings, take_turns
+from recomputing.report import failures, plot, results_table, verdicts
+from recomputing.turns import SHAPE, Settings, take_turns
 
 
 def count(text: str) -> int:

@@ -11,15 +11,16 @@ from pathlib import Path
 
 import numpy as np
 from predict_runs import SOFTWARE, Run, cluster_of, estimates, read_rows, with_software
+from published.emulation import beside_host
 
 from autopar.cost_models import communication, compute
 from autopar.cost_models.hardware import FITTED, Cluster, with_constants
+from autopar.cost_models.prediction import StageCost
 from autopar.cost_models.sizes import Sizes
-from autopar.ir import ops
-from autopar.ir.collectives import Collective, collective, gather_of, reduction_of, replica_sum_of
+from autopar.ir.collectives import Collective, gather_of, reduction_of, replica_sum_of
 from autopar.ir.mesh import Mesh
+from autopar.planner.bounds import Totals
 from autopar.planner.estimator import Estimate
-from autopar.strategy import timetable
 
 Row = dict[str, str]
 PRIOR = {
@@ -81,31 +82,34 @@ def _nominal(cluster: Cluster) -> Cluster:
     return replace(cluster, within_node=within, between_nodes=between)
 
 
-def _runs_per_node(run: Run, found: Estimate) -> np.ndarray:
-    """How often each node runs on the step's longest path: the busiest rank's work, and the others' in the bubble."""
-    local, table = found.detail.local, timetable(found.strategy)
-    stages, origins = local.stages(table.stages), local.unrolling.origins
-    loads = [sum(each.seconds(local.elapsed)) for each in stages]
+def _runs_per_stage(run: Run, found: Estimate) -> dict[StageCost, float]:
+    """How often each stage runs on the step's longest path: the busiest rank's, and the others' in the bubble."""
+    stages = found.prediction.stages
+    loads = [each.timelines["forward"].seconds + each.early_backward.seconds for each in stages]
     busiest = max(range(run.pp), key=lambda rank: sum(loads[rank :: run.pp]))
-    times = np.full(len(origins), (run.pp - 1) / table.stages)
-    for stage in stages[busiest :: run.pp]:
-        times[stage.positions] += run.rounds
-    return np.bincount(origins, times, minlength=len(local.unrolling.nodes))
+    times: dict[StageCost, float] = defaultdict(float)
+    for number, stage in enumerate(stages):
+        times[stage] += (run.pp - 1) / len(stages) + (run.rounds if number % run.pp == busiest else 0)
+    return times
 
 
 def features_of(run: Run, found: Estimate) -> Features:
-    detail = found.detail
-    unrolling, costs, schedule, mesh = detail.unrolling, detail.costs, detail.schedule, detail.timing.program.mesh
+    heaviest = found.prediction.heaviest
+    sizes, state, schedule, mesh = (
+        heaviest.costs.sizes,
+        heaviest.profile.state,
+        heaviest.program.schedule,
+        heaviest.program.mesh,
+    )
     kernels: dict[compute.Work, float] = defaultdict(float)
     collectives: dict[Collective, float] = defaultdict(float)
-    for node, count in zip(unrolling.nodes, _runs_per_node(run, found).tolist(), strict=True):
-        if node.target in ops.STARTS:
-            call = collective(unrolling.program, node, 0)
-            collectives[replace(call, nbytes=costs.sizes(call.nbytes))] += count
-        elif costs.node_seconds(node):
-            work = compute.work(node)
-            kernels[replace(work, flops=costs.sizes(work.flops), moved_bytes=costs.sizes(work.moved_bytes))] += count
-    kernels[compute.Work(0, 3 * detail.state.gradient_bytes + 2 * detail.state.optimizer_bytes)] += 1
+    for stage, times in _runs_per_stage(run, found).items():
+        totals = Totals(stage)
+        for work, count in (totals.kernels["forward"] + totals.kernels["backward"]).items():
+            kernels[replace(work, flops=sizes(work.flops), moved_bytes=sizes(work.moved_bytes))] += times * count
+        for call, count in (totals.collectives["forward"] + totals.collectives["backward"]).items():
+            collectives[replace(call, nbytes=sizes(call.nbytes))] += times * count
+    kernels[compute.Work(0, 3 * state.gradient_bytes + 2 * state.optimizer_bytes)] += 1
     local = Features(run, mesh, kernels, collectives).seconds(_PRESENT)
     calls = Counter(map(gather_of, schedule.weights))
     calls.update(

@@ -41,7 +41,7 @@ class StageCost:
         return np.array([self.costs.node_seconds(node) for node in self._nodes])
 
     @cached_property
-    def _transfers(self) -> dict[int, tuple[str, float]]:
+    def transfers(self) -> dict[int, tuple[str, float]]:
         """By position, the stream and the seconds of what starts there."""
         program, costs = self.program, self.costs
         transfers: dict[int, tuple[str, float]] = {
@@ -65,7 +65,7 @@ class StageCost:
         }
         skipped = {each for each in self.calls if defers and is_deferrable(self.program, nodes[each])}
         is_event = np.zeros(len(nodes), dtype=bool)
-        is_event[[each for each in (*self._transfers, *awaited) if awaited.get(each, each) not in skipped]] = True
+        is_event[[each for each in (*self.transfers, *awaited) if awaited.get(each, each) not in skipped]] = True
         elapsed = np.cumsum((self.compute_seconds * in_phase)[unrolling.origins])
         moments, done = np.flatnonzero((is_event & in_phase)[unrolling.origins]), 0.0
         for now, position, repetition in zip(
@@ -76,7 +76,7 @@ class StageCost:
             if position in awaited:
                 yield Wait((awaited[position], repetition))
                 continue
-            yield Start((position, repetition), *self._transfers[position])
+            yield Start((position, repetition), *self.transfers[position])
             if phase in ("finish", "update") and position not in self.calls:
                 yield Wait((position, repetition))
         yield float(elapsed[-1]) - done if len(elapsed) else 0.0

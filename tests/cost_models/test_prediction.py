@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import autopar
+from autopar.cost_models.prediction import predict_alone
 from autopar.runtime.state.sharded_tensor import ShardedTensor
 from tests.runtime.traffic import nccl_lowering, sent_bytes
 from tests.support.marks import sweep
@@ -41,7 +42,7 @@ def predict_and_measure(native=False, frozen=False, optimizer="adamw", **fields)
                 loss_of(model(**workload.batch(step + model.dp_rank))).backward()
                 stepper.step()
     program = model._engine.session.latest.program
-    prediction = model._engine.resolution.costs(program).predict(program)
+    prediction = predict_alone(program, model._engine.resolution.costs(program))
     state = [value for each in stepper.state.values() for key, value in each.items() if key != "step"]
     return {
         "weights": (prediction.state.weight_bytes, storage_bytes(model.parameters())),

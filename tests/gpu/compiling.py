@@ -17,7 +17,9 @@ from autopar.compiler.traces import Traces
 from autopar.ir.facts import TensorType
 from autopar.ir.program import Program
 from autopar.planner.degrees import with_degrees
+from autopar.planner.estimator import Estimator
 from autopar.planner.resolve import resolve
+from autopar.planner.workload import GivenTrace
 from autopar.runtime.comm.batch_check import require_same_batch
 from autopar.runtime.comm.world import World
 from autopar.runtime.execute.emit import emit
@@ -40,7 +42,7 @@ def compiled(model: nn.Module, batch: dict[str, Any], **fields: Any) -> list[Fit
     call = describe_call(PythonState(model), list(model.parameters()), (), batch)
     program = Traces(model, strategy, world).make(call).program
     cluster = Cluster.load(f"{world.size}xa100")
-    resolution = resolve(strategy, program, cluster)
+    resolution = resolve(strategy, Estimator(GivenTrace(program), cluster))
     world.arrange(resolution.mesh)
     trainable = tuple(each.requires_grad for each in model.parameters())
     stages = Agreement(resolution, world, ()).fit(lambda: program, True, trainable, False)

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from autopar.compiler import common_graph
-from autopar.runtime.comm import transport
+from autopar.runtime.comm.transport import Transfer, Transport
 from autopar.runtime.execute.strides import DEMANDS, dense
 from tests.gpu.compiling import compiled, run_emitted
 from tests.gpu.fake_cuda import own_device
@@ -19,7 +19,7 @@ from tests.support.reference import check_training
 from tests.support.zoo import ZOO
 
 EVEN = {"zero": 2, "partition": "even", "bucket_mb": 0.002}
-REDUCE_SCATTER, ALL_REDUCE = transport.reduce_scatter, transport.all_reduce
+REDUCE_SCATTER, ALL_REDUCE = Transport.reduce_scatter, Transport.all_reduce
 
 
 def reads_before_the_wait(*args):
@@ -28,19 +28,19 @@ def reads_before_the_wait(*args):
     return replace(transfer, finish=lambda result: early)
 
 
-def clears_its_input_in_flight(world, axis, flat, pairwise):
-    transfer = REDUCE_SCATTER(world, axis, flat, pairwise)
+def clears_its_input_in_flight(transport, flat):
+    transfer = REDUCE_SCATTER(transport, flat)
     flat.zero_()
     return transfer
 
 
-def sums_two_parts_in_an_order_of_its_own(world, axis, flat):
-    parts = flat.tensor_split([1])[:: -1 if world.rank else 1]
-    return transport.Transfer([work for each in parts for work in ALL_REDUCE(world, axis, each).works], flat)
+def sums_two_parts_in_an_order_of_its_own(transport, flat):
+    parts = flat.tensor_split([1])[:: -1 if dist.get_rank() else 1]
+    return Transfer([work for each in parts for work in ALL_REDUCE(transport, each).works], flat)
 
 
 def train_with(name, fault, strategy):
-    with mock.patch.object(transport, name, fault):
+    with mock.patch.object(Transport, name, fault):
         check_training("mlp", strategy)
 
 

@@ -8,9 +8,11 @@ import torch
 from autopar.errors import VerifierError
 from autopar.ir import ops
 from autopar.ir.facts import facts
+from autopar.ir.program import Builder
 from autopar.ir.verifier import verify
-from autopar.passes import order
-from tests.passes.programs import after_passes, of_shapes
+from autopar.passes.declaration import Declaration
+from autopar.passes.order import PASSES
+from tests.passes.programs import after_passes, of_shapes, resolved
 
 aten = torch.ops.aten
 
@@ -95,11 +97,19 @@ def test_ill_formed_program_is_rejected(damage, message):
         verify(program)
 
 
-def test_runner_names_the_pass_that_broke_the_program(monkeypatch):
+def copied(program):
+    builder = Builder()
+    for node in program.nodes:
+        builder.copy(node)
+    return builder.graph
+
+
+def test_runner_names_the_pass_that_broke_the_program():
     def careless(program, context):
         write_twice(program)
-        return replace(program)
+        return replace(program, graph=copied(program))
 
-    monkeypatch.setitem(order.PASSES, "careless", careless)
+    program = of_shapes([(3, 3)] * 4)
+    resolution = replace(resolved(program, 2, zero=2), order=[*PASSES, Declaration("careless", careless, "offload")])
     with pytest.raises(VerifierError, match=r"After the pass careless: .* produced twice"):
-        after_passes(of_shapes([(3, 3)] * 4), 2, zero=2)
+        resolution.run_passes(program, 0)

@@ -1,6 +1,7 @@
 """Programs for any rank of any world, made without a process group."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -13,9 +14,11 @@ from autopar.capture.python_state import PythonState
 from autopar.capture.trace import trace
 from autopar.ir.program import Parameter, Program
 from autopar.planner.degrees import with_degrees
+from autopar.planner.estimator import Estimator
 from autopar.planner.resolution import Resolution
 from autopar.planner.resolve import resolve
 from autopar.planner.skeleton import skeleton
+from autopar.planner.workload import GivenTrace
 from tests.support.zoo import ZOO
 
 
@@ -35,7 +38,7 @@ def of_shapes(shapes: Iterable[tuple[int, ...]]) -> Program:
 
 def resolved(program: Program, world_size: int, **fields: Any) -> Resolution:
     strategy = with_degrees(Strategy(**fields), world_size)
-    return resolve(strategy, program, Cluster.load(f"{world_size}xa100"))
+    return replace(resolve(strategy, Estimator(GivenTrace(program), Cluster.load(f"{world_size}xa100"))), memo=None)
 
 
 def after_passes(program: Program, world_size: int, rank: int = 0, **fields: Any) -> Program:

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import autopar
+from autopar.cost_models.profile import Profile
 from autopar.ir import ops
 from autopar.ir.facts import facts
 from autopar.passes.context import Context
@@ -52,13 +53,13 @@ def test_each_fetch_starts_one_chunk_ahead_and_a_shared_weight_comes_twice(ranks
 def fetches_with_room(layers):
     model = autopar.compile(Chain(), {"offload": "cpu", "recompute": "none"}, example_inputs=torch.ones(64, WIDTH))
     engine = model._engine
-    programs = {each.name: each.program for each in engine._explained}
+    programs = {each.name: each.program for each in engine.explanation.outcomes}
     bucketed, leanest = programs["bucket_communication"], programs["offload"]
     costs = engine.resolution.costs(leanest)
-    profile = costs.profile(leanest)
+    profile = Profile(leanest, costs)
     budget = profile.peak_bytes + layers * LAYER_BYTES
     paged = offload(bucketed, Context(replace(model.strategy, memory_budget=budget), costs))
-    assert costs.profile(paged).peak_bytes <= budget
+    assert Profile(paged, costs).peak_bytes <= budget
     return [ops.literal(node) for node in paged.calls(ops.start_fetch) if facts(node).phase == "backward"]
 
 

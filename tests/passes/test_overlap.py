@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from autopar.cost_models.prediction import predict_alone
 from autopar.ir import ops
 from tests.passes.programs import from_zoo, resolved
 
@@ -21,4 +22,4 @@ def test_weight_gradients_run_while_input_gradients_are_summed_and_collectives_k
     starts = [[node.name for node in each.nodes if node.target in ops.STARTS] for each in (before, after)]
     assert starts[0] == starts[1]
     costs = resolution.costs(program)
-    assert costs.predict(after).step_seconds < costs.predict(before).step_seconds
+    assert predict_alone(after, costs).step_seconds < predict_alone(before, costs).step_seconds

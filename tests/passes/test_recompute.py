@@ -5,6 +5,7 @@ import operator
 import pytest
 from torch import fx
 
+from autopar.cost_models.profile import Profile
 from autopar.ir import ops
 from autopar.ir.facts import facts
 from autopar.ir.program import Program
@@ -26,7 +27,7 @@ def repeated(program: Program) -> list[fx.Node]:
 
 
 def peak_bytes(program: Program) -> int:
-    return resolved(from_zoo("nanogpt"), 1).costs(program).profile(program).peak_bytes
+    return Profile(program, resolved(from_zoo("nanogpt"), 1).costs(program)).peak_bytes
 
 
 @pytest.mark.parametrize("name", sweep(LAYERS, ["nanogpt"]))

@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 
 from autopar.cli.app import app
 
-RECORDED = Path(__file__).parents[1] / "files" / "dumps"
+RECORDED = Path(__file__).parents[1] / "files" / "recorded"
 CASES = {
     "zero0": "--cluster 2xa100 --zero 0",
     "zero2_hybrid": "--cluster 16xa100 --zero 2 --shard-size 8 --partition construction --rank 9",

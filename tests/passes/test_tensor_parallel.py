@@ -47,7 +47,9 @@ def activation_collectives(program: Program, phase: Phase) -> Counter[str]:
 
 
 def explanation(program: Program, tp: int = 2) -> str:
-    return "\n".join(map(str, resolved(program, tp, tp=tp, sequence_parallel=False).decisions["tensor_parallel"]))
+    return "\n".join(
+        map(str, resolved(program, tp, tp=tp, sequence_parallel=False).settled.decisions["tensor_parallel"])
+    )
 
 
 @cache

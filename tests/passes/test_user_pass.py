@@ -13,7 +13,9 @@ from autopar.ir import ops
 from autopar.ir.facts import facts
 from autopar.ir.listing import listing
 from autopar.planner.degrees import with_degrees
+from autopar.planner.estimator import Estimator
 from autopar.planner.resolve import resolve
+from autopar.planner.workload import GivenTrace
 from tests.capture.test_refusals import refuse_compile
 from tests.passes.programs import from_zoo
 from tests.support.zoo import ZOO, loss_of
@@ -25,8 +27,8 @@ MLP = ZOO["mlp"]
 def outcomes_with(*passes, model="mlp", world_size=2, **fields):
     program = from_zoo(model)
     strategy = with_degrees(Strategy(zero=3, **fields), world_size)
-    resolution = resolve(strategy, program, Cluster.load(f"{world_size}xa100"), passes)
-    return {each.name: each for each in resolution.run_passes(program, 0, resolution.settled, passes)}
+    resolution = resolve(strategy, Estimator(GivenTrace(program), Cluster.load(f"{world_size}xa100")), passes)
+    return {each.name: each for each in resolution.run_passes(program, 0)}
 
 
 def after_first(target, build):

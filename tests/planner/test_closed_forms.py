@@ -5,13 +5,14 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-import sympy
 
 from autopar.cost_models.hardware import Cluster
+from autopar.planner.bounds import Totals
 from autopar.strategy import Strategy
 
 sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
-from published_model import Shape, attention_cores, estimator_of, whole_blocks
+from published.emulation import ExecutionProfile
+from published.model import Shape, attention_cores, estimator_of, whole_blocks
 
 HIDDEN, HEADS, LENGTH, BATCH = 4096, 32, 2048, 4
 GPT = Shape("gpt", HIDDEN, HEADS, HEADS, 4 * HIDDEN, 51200, flash=False)
@@ -27,21 +28,28 @@ PLAIN = Strategy(dp=1, shard_size=1, zero=0, recompute="none", sequence_parallel
 def test_model_state_is_that_of_the_zero_paper(stage, per_parameter, published_gb):
     """Rajbhandari et al.: 7.5B parameters on 64 ranks, with 2 + 2 + 12 bytes each."""
     estimator = estimator_of(GPT, 36, LENGTH, Cluster.load("64xa100"), ExecutionProfile(optimizer_bytes=12))
-    detail = estimator.estimate(replace(PLAIN, dp=64, shard_size=64, zero=stage, bucket_mb=1), 1).detail
-    parameters = sum(each.numel for each in detail.unrolling.parameters)
-    memory = detail.memory_bytes
-    # Stage 1 holds whole gradients as backward ends. Afterwards it keeps only its share, which the paper does not.
-    share = memory["gradients"][-1]
-    gradients = memory["gradients"][-2] - share if stage == 1 else share
+    found = estimator.estimate(replace(PLAIN, dp=64, shard_size=64, zero=stage, bucket_mb=1), 1).prediction.heaviest
+    parameters = sum(each.numel for each in found.program.parameters)
+    memory = found.profile.by_kind
+    # The paper's stage 1 keeps whole gradients, as ours does only while it puts their reduction off.
+    share, whole_buckets = memory["gradients"][-1], sum(each.nbytes for each in found.program.schedule.gradients)
+    gradients = whole_buckets if stage == 1 else share
     state = memory["weights"][-1] + memory["optimizer"][-1] + gradients
     assert state == pytest.approx(parameters * per_parameter, rel=1e-4)
     assert state / 1e9 == pytest.approx(published_gb, rel=0.02)
 
 
 def kept_bytes(tp=1, sequence_parallel=False, recomputed=None):
-    estimator = estimator_of(GPT, 8, LENGTH, Cluster.load(f"{tp}xa100"), ExecutionProfile(recomputed=recomputed))
-    unrolling, program = estimator.unrolling(replace(PLAIN, tp=tp, sequence_parallel=sequence_parallel), BATCH)
-    return sympy.sympify(unrolling.kept_per_block()).subs(program.hints)
+    def saved(layers):
+        estimator = estimator_of(
+            GPT, layers, LENGTH, Cluster.load(f"{tp}xa100"), ExecutionProfile(recomputed=recomputed)
+        )
+        stage = estimator.estimate(
+            replace(PLAIN, tp=tp, sequence_parallel=sequence_parallel), BATCH
+        ).prediction.heaviest
+        return stage.costs.sizes(Totals(stage).saved_bytes)
+
+    return saved(9) - saved(8)
 
 
 # Korthikanti et al. leave out the mean and deviation that each of a block's two norms keeps per token.

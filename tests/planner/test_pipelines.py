@@ -6,14 +6,12 @@ from torch import nn
 
 import autopar
 from autopar.cost_models.hardware import Cluster
-from autopar.cost_models.pipeline import message_seconds, pipeline_seconds
-from autopar.cost_models.timeline import Start, Wait, simulate
-from autopar.ir import ops
-from autopar.ir.collectives import collective
+from autopar.cost_models.pipeline import pipeline_seconds
 from autopar.ir.pipeline import Timetable
+from autopar.planner.degrees import with_degrees
+from autopar.planner.estimator import Estimator
 from autopar.planner.formulas import formulas
-from autopar.planner.resolve import resolve
-from autopar.strategy import compute_dtype, timetable
+from autopar.strategy import Strategy
 from tests.planner.test_plan import Deep, on_meta, small, tokens, whole_workload
 
 wide = pytest.mark.wide
@@ -53,33 +51,14 @@ def test_uneven_stages_take_what_the_timetable_says(kind, turns, count):
     ids=str,
 )
 def test_estimate_of_a_pipeline_matches_the_passes_at_full_depth(fields):
-    plan = autopar.estimate(on_meta(), {"micro_batches": 4, "recompute": "none"} | fields, tokens(8), cluster="4xa100")
-    found, table = plan._estimate, timetable(plan.strategy)
-    program = whole_workload().at(found.samples, compute_dtype(plan.strategy), True).program
-    resolution = resolve(plan.strategy, program, found.cluster)
-    stages = [
-        resolution.run_passes(replace(program, turn=turn), rank, resolution.settled)[-1].program
-        for rank in range(0, 4, plan.strategy.tp)
-        for turn in range(table.turns)
-    ]
-    cut = resolution.settled.cut
-    assert found.detail.timing.program.cut.homes == cut.homes
-    peak = max(resolution.costs(each).profile(each).peak_bytes for each in stages)
-    assert peak <= plan.peak_bytes <= 1.08 * peak
-    if plan.strategy.dp == 1:
-        costs = resolution.costs(program)
-        seconds = [[local_seconds(each, phase, costs) for each in stages] for phase in ("forward", "backward")]
-        messages = [message_seconds(0, resolution.mesh, found.cluster)] * table.stages
-        assert plan.step_seconds == pytest.approx(pipeline_seconds(table, *seconds, messages), rel=0.03)
-
-
-def local_seconds(program, phase, costs):
-    def event(node):
-        if node.target in ops.STARTS:
-            return Start(node, "tp", costs.collective_seconds(collective(program, node, program.rank), program))
-        return Wait(ops.operand(node)) if node.target is ops.wait else costs.node_seconds(node)
-
-    return simulate(map(event, program.phase(phase)), costs.cluster.backend).seconds
+    estimator = Estimator(whole_workload(), Cluster.load("4xa100"))
+    given = {"micro_batches": 4, "recompute": "none", "zero": 0, "sequence_parallel": False, "partition": "even"}
+    strategy = with_degrees(Strategy(**given | fields), 4)
+    folded, whole = (estimator.estimate(strategy, 8, whole=each) for each in (False, True))
+    assert folded.prediction.heaviest.program.repeats
+    assert folded.resolution.settled.cut.homes == whole.resolution.settled.cut.homes
+    assert 0.995 * whole.peak_bytes <= folded.peak_bytes <= 1.08 * whole.peak_bytes
+    assert folded.step_seconds == pytest.approx(whole.step_seconds, rel=0.03)
 
 
 def train_under(strategy):

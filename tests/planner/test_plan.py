@@ -6,9 +6,13 @@ import torch
 from torch import nn
 
 import autopar
+from autopar.cost_models.hardware import Cluster
+from autopar.planner.degrees import with_degrees
+from autopar.planner.estimator import Estimator
 from autopar.planner.formulas import formulas
 from autopar.planner.stacks import find_stacks
 from autopar.planner.workload import Workload
+from autopar.strategy import Strategy
 from tests.support.reference import check_training
 from tests.support.zoo import HIDDEN, ZOO, GptBlock
 
@@ -55,7 +59,8 @@ def whole_workload():
     "fields",
     [
         {"zero": 3, "partition": "even", "recompute": "full"},
-        {"zero": 2, "partition": "construction", "recompute": "none", "tp": 2, "sequence_parallel": True},
+        {"zero": 2, "recompute": "none", "tp": 2, "sequence_parallel": True},
+        {"zero": 1, "recompute": "selective", "pp": 2, "micro_batches": 4},
         pytest.param({"zero": 0, "recompute": "selective", "precision": "bf16"}, marks=pytest.mark.wide),
         pytest.param({"zero": 1, "shard_size": 2, "recompute": "none", "micro_batches": 2}, marks=pytest.mark.wide),
         pytest.param(
@@ -64,23 +69,20 @@ def whole_workload():
     ],
     ids=str,
 )
-def test_estimate_from_three_blocks_matches_the_passes_at_full_depth(fields):
-    plan = autopar.estimate(on_meta(), fields, tokens(), cluster="4xa100-80gb")
-    predictions = []
-    for rank in range(0, 4, plan.strategy.tp):
-        resolution, outcomes = passes_for_rank(whole_workload(), plan._estimate, rank, whole=True)
-        predictions.append(resolution.costs(outcomes[-1].program).predict(outcomes[-1].program))
-    peak = max(each.peak_bytes for each in predictions)
-    assert 0.995 * peak <= plan.peak_bytes <= 1.03 * peak
-    if plan.strategy.micro_batches == 1:
-        assert plan.step_seconds == pytest.approx(predictions[0].step_seconds, rel=0.02)
+def test_a_few_repeated_blocks_are_priced_like_the_model_at_full_depth(fields):
+    estimator = Estimator(whole_workload(), Cluster.load("4xa100-80gb"))
+    strategy = with_degrees(Strategy(**{"sequence_parallel": False, "partition": "even"} | fields), 4)
+    folded, whole = (estimator.estimate(strategy, 4, whole=each) for each in (False, True))
+    assert folded.prediction.heaviest.program.repeats and not whole.prediction.heaviest.program.repeats
+    assert 0.995 * whole.peak_bytes <= folded.peak_bytes <= 1.03 * whole.peak_bytes
+    assert folded.step_seconds == pytest.approx(whole.step_seconds, rel=0.02)
 
 
-def test_only_three_blocks_are_traced_and_the_model_is_left_whole():
+def test_only_four_blocks_are_traced_and_the_model_is_left_whole():
     model = on_meta()
     traced = Workload(model, tokens(), on_gpu=False).at(4, None)
     assert [(each.path, each.depth) for each in traced.stacks] == [("blocks", DEPTH)]
-    assert {each.name.split(".")[1] for each in traced.program.parameters if "blocks" in each.name} == {"0", "1", "2"}
+    assert {each.name.split(".")[1] for each in traced.program.parameters if "blocks" in each.name} == set("0123")
     assert len(model.blocks) == DEPTH and len(traced.parameters) == len(list(model.parameters()))
 
 

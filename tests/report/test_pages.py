@@ -9,12 +9,12 @@ import torch
 from torch import nn
 
 import autopar
-from autopar.cost_models.costs import CostModel
 from autopar.ir.listing import format_bytes
-from autopar.passes.order import Outcome
 from autopar.planner.estimator import Estimate
-from autopar.report import write_plan_report, write_program_report
 from autopar.report.drawing import heaviest_per_column
+from autopar.report.explanation import Explanation
+from autopar.report.pages import write_dumps, write_plan_report
+from autopar.report.step import drawn_step
 from tests.passes.programs import resolved, traced
 
 NAME = '<img src=x onerror="f()">&amp;'
@@ -48,10 +48,10 @@ class Page(HTMLParser):
 
 
 @cache
-def compiled(zero: int = 3) -> tuple[list[Outcome], CostModel]:
+def compiled(zero: int = 3) -> Explanation:
     program = traced(Blocks(2, 16, NAME), x=torch.ones(4, 16))
     resolution = resolved(program, 4, zero=zero)
-    return resolution.run_passes(program, 0, resolution.settled), resolution.costs(program)
+    return Explanation(NAME, resolution, resolution.run_passes(program, 0))
 
 
 @cache
@@ -63,11 +63,11 @@ def estimated(depth: int, ranks: int, zero: int, tp: int = 1) -> Estimate:
 
 
 def test_names_from_the_model_stay_text_and_nothing_is_fetched(tmp_path: Path) -> None:
-    write_program_report(tmp_path / "program.html", f"{NAME}\n{NAME}", *compiled())
+    write_dumps(tmp_path, compiled())
     first = estimated(6, 4, 2)
     overridden = replace(first, strategy=replace(first.strategy, overrides={NAME: {"zero": 3}}))
-    write_plan_report(tmp_path / "plan.html", NAME, [overridden], compiled()[0], NAME)
-    for page in map(Page, tmp_path.iterdir()):
+    write_plan_report(tmp_path / "plan.html", [overridden], compiled(), NAME)
+    for page in map(Page, (tmp_path / "report.html", tmp_path / "plan.html")):
         assert f"# {NAME}.0.0" in page.text
         assert not {"img", "script", "link"} & {tag for tag, _ in page.tags}
         assert not any({"src", "onerror"} & attributes.keys() for _, attributes in page.tags)
@@ -77,42 +77,43 @@ def test_names_from_the_model_stay_text_and_nothing_is_fetched(tmp_path: Path) -
 @pytest.mark.parametrize("zero", [0, 3])
 def test_a_program_report_repeats_exactly_with_every_pass_collapsed(tmp_path: Path, zero: int) -> None:
     for name in ("first", "second"):
-        write_program_report(tmp_path / name, "model", *compiled(zero))
-    assert (tmp_path / "first").read_bytes() == (tmp_path / "second").read_bytes()
-    page, outcomes = Page(tmp_path / "first"), compiled(zero)[0]
+        write_dumps(tmp_path / name, compiled(zero))
+    assert (tmp_path / "first/report.html").read_bytes() == (tmp_path / "second/report.html").read_bytes()
+    page, outcomes = Page(tmp_path / "first/report.html"), compiled(zero).outcomes
     assert [each["id"] for each in page.all("section")] == ["candidates", "memory", "timeline", "partition", "passes"]
     assert page.all("details") == [{}] * len(outcomes)
     assert all(str(decision) in page.text for each in outcomes for decision in each.decisions)
 
 
 def test_charts_of_a_program_agree_with_its_prediction() -> None:
-    outcomes, costs = compiled()
-    step, prediction = compiled_step(outcomes[-1].program, costs), costs.predict(outcomes[-1].program)
+    prediction = compiled().prediction
+    step = drawn_step(prediction.heaviest)
     peak = np.argmax(sum(step.memory_bytes.values()))
     assert {kind: each[peak] for kind, each in step.memory_bytes.items()} == prediction.memory_bytes
-    timeline = prediction.timeline
-    assert np.sum(list(step.lanes.compute.values())) == pytest.approx(timeline.compute_seconds)
-    assert np.sum(list(step.lanes.collectives.values())) == pytest.approx(timeline.communication_seconds)
+    assert np.sum(list(step.lanes.compute.values())) == pytest.approx(prediction.compute_seconds)
+    assert np.sum(list(step.lanes.collectives.values())) == pytest.approx(
+        sum(each.communication_seconds for each in prediction.heaviest.timelines.values())
+    )
 
 
 @pytest.mark.parametrize(("zero", "tp"), [(2, 1), (3, 2)])
 def test_the_timeline_of_a_plan_agrees_with_its_estimate(zero: int, tp: int) -> None:
     estimate = estimated(6, 4, zero, tp)
-    lanes = estimated_step(estimate).lanes
+    lanes = drawn_step(estimate.prediction.heaviest).lanes
     assert lanes.seconds == pytest.approx(estimate.step_seconds, rel=0.01)
-    assert np.sum(list(lanes.compute.values())) == pytest.approx(estimate.compute_seconds, rel=0.01)
+    assert np.sum(list(lanes.compute.values())) == pytest.approx(estimate.prediction.compute_seconds, rel=0.01)
     assert ("tp" in lanes.collectives) == (tp > 1)
 
 
 def test_a_plan_over_its_budget_says_so(tmp_path: Path) -> None:
     first = estimated(6, 4, 2)
     tight = replace(first, strategy=replace(first.strategy, memory_budget=first.peak_bytes - 2**20))
-    write_plan_report(tmp_path / "report.html", "model", [tight], [], "")
+    write_plan_report(tmp_path / "report.html", [tight], compiled(), "")
     assert f"{format_bytes(first.peak_bytes)}, 1.0 MiB over the budget" in Page(tmp_path / "report.html").text
 
 
 def test_a_deep_model_on_many_ranks_makes_a_small_page(tmp_path: Path) -> None:
-    write_plan_report(tmp_path / "report.html", "model", [estimated(80, 1024, 3)] * 20, [], "")
+    write_plan_report(tmp_path / "report.html", [estimated(80, 1024, 3)] * 20, compiled(), "")
     assert (tmp_path / "report.html").stat().st_size < 100_000
 
 

@@ -48,8 +48,5 @@ def sent_bytes(model) -> Iterator[Counter]:
 @contextmanager
 def nccl_lowering() -> Iterator[None]:
     """Use the backend's own collectives, as under NCCL, although the backend is gloo."""
-    with (
-        mock.patch("autopar.runtime.execute.emit.pairs_up", return_value=False),
-        mock.patch("autopar.runtime.state.gradients.pairs_up", return_value=False),
-    ):
+    with mock.patch("autopar.runtime.comm.transport.pairs_up", return_value=False):
         yield

@@ -70,7 +70,7 @@ def test_a_wrong_pass_is_named_with_its_phase_and_line(ranks, after, target, pha
 
 
 @pytest.mark.wide
-@pytest.mark.parametrize("after", PASSES)
+@pytest.mark.parametrize("after", [each.name for each in PASSES])
 @pytest.mark.parametrize(("target", "phase"), [("gelu", "forward"), ("gelu_backward", "backward")])
 def test_a_wrong_pass_is_traced_to_its_module_under_tensor_parallelism(ranks, after, target, phase):
     report = ranks.run(4, check_scaled, after, target, "blocks.1.mlp.1")[0]

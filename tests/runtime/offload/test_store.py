@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import nn
 
 import autopar
+from autopar.cost_models.prediction import predict_alone
 from autopar.ir import ops
 from autopar.planner.plan_file import write_plan
 from autopar.runtime.offload.store import DiskStore, Store
@@ -32,7 +33,7 @@ def program_of(model):
 
 
 def prediction_of(model):
-    return model._engine.resolution.costs(program_of(model)).predict(program_of(model))
+    return predict_alone(program_of(model), model._engine.resolution.costs(program_of(model)))
 
 
 def moved_bytes(model):

@@ -20,6 +20,8 @@ from autopar.planner.estimator import Estimator
 from autopar.planner.stacks import KEPT, Stack
 from autopar.planner.workload import Traced, Workload
 
+from .emulation import Emulator, ExecutionProfile
+
 
 @dataclass(frozen=True)
 class Shape:
@@ -151,11 +153,12 @@ def _first_estimator(shape: Shape) -> Estimator:
 
 
 def estimator_of(
-    shape: Shape, layers: int, length: int, cluster: Cluster, profile: ExecutionProfile = EMITTED
+    shape: Shape, layers: int, length: int, cluster: Cluster, software: ExecutionProfile | None = None
 ) -> Estimator:
-    """Each shape is traced once."""
+    """Each shape is traced once. Without `software`, it prices what `compile` emits."""
     first = _first_estimator(shape)
-    return first.sibling(Resized(first.workload, layers, length), cluster, profile)
+    estimator = Estimator(Resized(first.workload, layers, length), cluster, first.memo)
+    return Emulator(estimator, software) if software else estimator
 
 
 def _insides(program: Program, depth: int) -> list[list[fx.Node]]:

@@ -6,11 +6,11 @@ The reports do not name every setting, so each line says which were assumed.
 from dataclasses import replace
 from typing import Any
 
-from published_model import Shape, estimator_of
-
 from autopar.cost_models.hardware import Cluster
 from autopar.planner.estimator import Estimate
 from autopar.strategy import Strategy
+
+from .model import Shape, estimator_of
 
 _LENGTH, _BATCH = 1024, 8
 

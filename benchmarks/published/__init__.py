@@ -1,0 +1,1 @@
+"""The models and the software of published training runs, as the estimator sees them."""
