@@ -215,21 +215,26 @@ def set_innermost_step_hooks(optimizer: torch.optim.Optimizer, before: Any, afte
     post_hooks.move_to_end("autopar", last=False)
 
 
-def step_without_hooks(optimizer: torch.optim.Optimizer, frame: Any, args: Any, kwargs: Any) -> None:
-    """Call the `step` whose pre-hooks `frame` is running. A parent class's `step` runs no hooks either."""
+def step_without_hooks(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+    """Call the class's own `step`, inside torch's wrapper. A parent class's `step` runs no hooks either."""
     hooks = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
     optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks = OrderedDict(), OrderedDict()
     try:
-        frame.f_locals["func"](*args, **kwargs)
+        type(optimizer).step.__wrapped__(*args, **kwargs)  # type: ignore[attr-defined]
     finally:
         optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks = hooks
 
 
 def append_call(graph: torch.fx.Graph, name: str, target: Any, args: Any, kwargs: Any) -> torch.fx.Node:
     """`graph.create_node` without its search of the arguments for torch's symbolic sizes, which is most of its time."""
-    name = graph._graph_namespace.create_name(name, None)
+    names, (stem, _, number) = graph._graph_namespace, name.rpartition("_")
+    if number.isdigit() and name.isidentifier() and name not in names._used_names:
+        names._used_names.add(name)  # A copy's name, which needs no parsing.
+        names._base_count[stem] = int(number)
+    else:
+        name = names.create_name(name, None)
     node = torch.fx.Node(graph, name, "call_function", target, args, kwargs)
-    graph._graph_namespace.associate_name_with_obj(name, node)
+    names.associate_name_with_obj(name, node)
     graph._insert(node)
     graph._find_nodes_lookup_table.insert(node)
     graph._len += 1

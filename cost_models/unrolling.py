@@ -43,6 +43,7 @@ class Unrolling:
         self.counts = np.ones(len(self.nodes), dtype=np.int64)
         self._keys = self.origins
         if program.repeats:
+            self._positions = {node: position for position, node in enumerate(self.nodes)}
             self._find_periods()
             self.blocks = [self._block_at(position) for position in range(len(self.nodes))]
             items = [
@@ -88,6 +89,8 @@ class Unrolling:
     def _keeps_pace(self, node: fx.Node) -> bool:
         program = self._program
         if node.target is not ops.wait or ops.operand(node).target is not ops.start_reduce:
+            return False
+        if self._positions[ops.operand(node)] > self._last_product.get("backward", 0):
             return False
         assert program.partition and program.schedule
         return program.partition.zero(program.schedule.gradients[ops.literal(ops.operand(node))]) >= 2

@@ -27,11 +27,13 @@ class _Output(NamedTuple):
 
 
 def _key(value: Any) -> Any:
+    if type(value) is int:
+        return value
     if isinstance(value, _PLAIN):
         return type(value), value
     if isinstance(value, torch.SymInt) and value.node.has_hint():
         return raw_expression(value.node)
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return tuple(map(_key, value))
     if not isinstance(value, FakeTensor) or value.constant is not None or value.layout is not torch.strided:
         raise _Unrepeatable

@@ -7,7 +7,7 @@ from typing import Any
 import sympy
 import torch
 
-from autopar.capture.tape import Record, map_arguments
+from autopar.capture.tape import Record, leaves_of, map_arguments
 from autopar.capture.value_guards import Condition, Input, Instruction, Op, Read, Value, ValueGuard
 from autopar.ir import ops
 from autopar.ir.facts import TensorType
@@ -42,7 +42,7 @@ class KnownValues:
         """Note an op and the unpacking of its results. `read` and `written` are its arguments' storages."""
         record, *items = records
         sources = [self._writers[each] for each in read if each in self._writers]
-        for argument in _leaves(record):
+        for argument in leaves_of(record.args, record.kwargs):
             if isinstance(argument, Record):
                 sources.append(argument)
             elif isinstance(argument, SYMBOLIC) and not argument.node.has_hint():
@@ -89,12 +89,6 @@ class KnownValues:
         return ValueGuard(tuple(steps), tuple(self.sizes), edits)
 
 
-def _leaves(record: Record) -> list[Any]:
-    leaves: list[Any] = []
-    map_arguments(leaves.append, (record.args, record.kwargs))
-    return leaves
-
-
 def _revealed(record: Record) -> list[tuple[sympy.Symbol, tuple[int, ...]]]:
     def plain(value: Any) -> Any:
         if isinstance(value, TensorType):
@@ -116,7 +110,9 @@ def _step(record: Record, values: dict[Record, Value]) -> Instruction:
             return values[argument]
         return raw_expression(argument.node) if isinstance(argument, SYMBOLIC) else argument
 
-    needs_number = any(isinstance(each, SYMBOLIC) and not each.node.has_hint() for each in _leaves(record))
+    needs_number = any(
+        isinstance(each, SYMBOLIC) and not each.node.has_hint() for each in leaves_of(record.args, record.kwargs)
+    )
     names = () if record.target is operator.getitem else argument_names(record.target)
     indexes = any(
         name in _INDEX_ARGUMENTS and isinstance(each, Record | list)

@@ -25,6 +25,11 @@ class Readable(torch.Tensor):
     def __bool__(self) -> bool:
         return bool(self.item() if self.dtype is torch.bool else self.item() != 0)
 
+    def item(self) -> Any:
+        """A symbolic flag would fail `flag is True` without a word."""
+        number = super().item()
+        return bool(number) if self.dtype is torch.bool else number
+
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"tensor(..., size={tuple(self.shape)}, dtype={self.dtype})"
 

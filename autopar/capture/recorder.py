@@ -15,7 +15,7 @@ from torch import nn
 from autopar.capture.fake_ops import FakeOps
 from autopar.capture.known_values import KnownValues
 from autopar.capture.readable import as_fakes, conceal, reveal
-from autopar.capture.tape import Record, Tape, map_arguments
+from autopar.capture.tape import Record, Tape, leaves_of, map_arguments
 from autopar.capture.user_code import is_model_code
 from autopar.errors import CaptureError
 from autopar.ir.facts import Facts, Origin
@@ -31,6 +31,7 @@ from autopar.torch_private import (
 )
 
 aten = torch.ops.aten
+_DEVICE = torch.ops.prim.device.default
 _LARGEST_LITERAL = 1024
 _MODULE_CALL = nn.Module._call_impl.__code__
 
@@ -171,9 +172,9 @@ class Recorder(Tape):
             record.facts = replace(record.facts, origin=Origin("tensor", index))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        leaves: list[Any] = []
-        map_arguments(leaves.append, (args, kwargs))
-        with as_fakes(leaves):
+        if func is _DEVICE and isinstance(args[0], FakeTensor):
+            return args[0].fake_device  # Two of three calls are this one.
+        with as_fakes(leaves_of(args, kwargs)):
             if func.namespace == "prim":
                 return self.fake_ops.run(func, args, kwargs or {})
             out = self._dispatch(func, types, args, kwargs, sys._getframe(1))
@@ -211,9 +212,7 @@ class Recorder(Tape):
         return super().__torch_dispatch__(func, types, args, kwargs)
 
     def _record(self, func: Any, args: Any, kwargs: Any, out: Any) -> None:
-        leaves: list[Any] = []
-        map_arguments(leaves.append, (args, kwargs))
-        tensors, first = [each for each in leaves if isinstance(each, torch.Tensor)], len(self.records)
+        tensors, first = [each for each in leaves_of(args, kwargs) if isinstance(each, torch.Tensor)], len(self.records)
         if self.current.phase == "backward":
             feeds = (self.producer(each).facts.feeds for each in tensors)
             self.current = replace(self.current, feeds=frozenset().union(*feeds))

@@ -1,7 +1,7 @@
 """A list of the ATen ops that ran on fake tensors."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -25,13 +25,26 @@ class Record:
     """Equal for two random ops that start from one generator state, as a checkpointed op and its repetition do."""
 
 
+_NESTS = (list, tuple, dict)
+
+
 def map_arguments(function: Callable[[Any], Any], value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        mapped = [map_arguments(function, each) for each in value]
-        return mapped if isinstance(value, list) else tuple(mapped)
+    if not isinstance(value, _NESTS):
+        return function(value)
     if isinstance(value, dict):
         return {key: map_arguments(function, each) for key, each in value.items()}
-    return function(value)
+    mapped = [map_arguments(function, each) if isinstance(each, _NESTS) else function(each) for each in value]
+    return mapped if isinstance(value, list) else tuple(mapped)
+
+
+def leaves_of(args: Iterable[Any], kwargs: dict[str, Any] | None = None) -> list[Any]:
+    leaves = []
+    for each in (*args, *kwargs.values()) if kwargs else args:
+        if isinstance(each, (list, tuple)):
+            leaves += leaves_of(each)
+        else:
+            leaves.append(each)
+    return leaves
 
 
 def _type_of(value: Any) -> Any:

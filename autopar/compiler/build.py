@@ -39,6 +39,7 @@ from autopar.planner.workload import GivenTrace, fp32_masters, trace_shortened
 from autopar.runtime.comm.joining import META, announce, count_local_ranks, joined_world
 from autopar.runtime.comm.world import World
 from autopar.runtime.execute.executable import Session
+from autopar.runtime.heap import collector_paused
 from autopar.runtime.offload.store import Store
 from autopar.runtime.optimizer.hooks import is_compiled, watch_optimizers
 from autopar.runtime.state.gradients import Gradients
@@ -78,10 +79,11 @@ def build_engine(
         hardware = _hardware(wanted, cluster, world)
         source = Source(model, weights, world)
         with source.buffers_in_place(), fp32_masters(model, wanted.precision is not None), torch.enable_grad():
-            traced, workload = _trace_example(model, example_inputs, wanted, world)
-            agreement = Agreement(_decide(wanted, workload, hardware, world, passes), world)
-            trainable = tuple(parameter.requires_grad for parameter in model.parameters())
-            fitted = agreement.fit(lambda: traced.program, True, trainable, False) if traced else []
+            with collector_paused():
+                traced, workload = _trace_example(model, example_inputs, wanted, world)
+                agreement = Agreement(_decide(wanted, workload, hardware, world, passes), world)
+                trainable = tuple(parameter.requires_grad for parameter in model.parameters())
+                fitted = agreement.fit(lambda: traced.program, True, trainable, False) if traced else []
             agreement.resolution = replace(agreement.resolution, memo=None)
             placed = _placement(model, agreement.resolution, world)
             stores = reserved_stores(agreement.resolution, world, placed, [each.program for each in fitted])

@@ -25,6 +25,7 @@ from autopar.planner.skeleton import skeleton
 from autopar.report.explanation import Explanation
 from autopar.report.pages import write_dumps
 from autopar.runtime.execute.executable import Executable, Session
+from autopar.runtime.heap import collector_paused
 from autopar.strategy import Strategy
 from autopar.torch_private import gradient_hooks
 
@@ -107,8 +108,9 @@ class Engine:
                 self._compiled.insert(0, self._compiled.pop(position))
                 return compiled
         traced = cache(lambda: at_sizes(given, call) if given else self.traces.make(call))
-        fitted = self._agreement.fit(lambda: traced().program, *call_kind(call), accumulating)
-        return self.add(traced(), fitted)
+        with collector_paused():
+            fitted = self._agreement.fit(lambda: traced().program, *call_kind(call), accumulating)
+            return self.add(traced(), fitted)
 
     def _within_budget(self, compiled: _Compiled, call: Call, accumulating: bool) -> list[Executable]:
         key = (call.shapes, accumulating)

@@ -144,6 +144,10 @@ def has_effect(node: fx.Node) -> bool:
 
 def defined_sizes(node: fx.Node) -> list[tuple[sympy.Symbol, tuple[int, ...]]]:
     """The data-dependent symbols that running the node reveals, each with its place: output (if several), dimension."""
+    if node.target is torch.ops.aten.slice.Tensor and any(map(depends_on_data, node.args)):
+        # A bound such as `lengths.max().item()` may be negative or past the end, so the length is a size of its own.
+        length = facts(node).value.shape[dim := literal(node, 1)]
+        return [(length, (dim,))] if depends_on_data(length) and length.is_Symbol and length not in node.args else []
     return revealed_sizes(facts(node).value) if reveals_sizes(node.target) else []
 
 

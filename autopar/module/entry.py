@@ -41,9 +41,7 @@ def compile(
     shard by shard. A model built in `deferred()` gets its values from there, or else from its constructors.
     `device` is where to train: by default the mesh's, the process group's or the model's, as docs/launching.md says.
     """
-    engine = build_engine(
-        model, strategy, weights, example_inputs, cluster, device, mesh, dump_dir, tuple(passes), timeout
-    )
+    engine = build_engine(model, strategy, weights, example_inputs, cluster, device, mesh, dump_dir, passes, timeout)
     with engine.world.all_or_none("compiling"):
         return ParallelModule(engine, mesh or _device_mesh(engine.world))
 

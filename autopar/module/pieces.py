@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import fx
 
@@ -175,7 +176,7 @@ def _cut_batch(batch: Any, axes: dict[int, Axis | None], dim: int, samples: int,
         return axes.get(id(tensor), next(fitting, None))
 
     def list_of_samples(value: Any) -> Nesting | None:
-        is_list = isinstance(value, list) or (type(value) is tuple and all(isinstance(each, str) for each in value))
+        is_list = isinstance(value, list) or type(value) is tuple or (isinstance(value, np.ndarray) and value.ndim)
         if value is batch or not is_list or len(value) != samples:
             return None
         are_views = bool(tensors := tensors_in(value)) and all(map(axis, tensors))

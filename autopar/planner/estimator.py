@@ -9,16 +9,19 @@ from autopar.cost_models.hardware import Cluster
 from autopar.cost_models.prediction import Prediction
 from autopar.errors import StrategyError
 from autopar.ir.program import Program
+from autopar.ir.specialise import specialise
 from autopar.passes.context import Settled, budget_bytes
 from autopar.passes.pipeline_split.cutting import balanced_stages
 from autopar.planner.folding import Folding
 from autopar.planner.resolution import Resolution
 from autopar.planner.workload import GivenTrace, Traced, Workload
+from autopar.runtime.heap import collector_paused
 from autopar.strategy import Strategy, compute_dtype, offload_tiers, timetable
 
 Source = TypeVar("Source", bound=Workload | GivenTrace)
-Stages = Callable[[Resolution], list[list[Program]]]
+Stages = Callable[[Resolution, float], list[list[Program]]]
 _PLACING = ("dp", "tp", "pp", "zero", "shard_size", "partition", "bucket_mb", "optimizer", "overrides", "offload")
+_FINEST_SHARE = 1 / 16
 _LARGE_MODEL = 2**30
 """The number of parameters from which even a single estimate is made with repeated blocks, where that is exact."""
 
@@ -98,7 +101,10 @@ class Estimator(Generic[Source]):
     def folding(self, resolution: Resolution, traced: Traced) -> Folding:
         local = replace(resolution, order=list(takewhile(lambda each: each.is_local, resolution.order)))
         program = local.run_passes(traced.program, 0)[-1].program
-        return self.once(("folding", program.graph, *traced.stacks), lambda: Folding(program, traced))
+        return self.once(
+            ("folding", program.graph, *traced.stacks),
+            lambda: Folding(specialise(program, program.expected_results), traced),
+        )
 
     def owners(self, folding: Folding, resolution: Resolution, program: Program) -> list[int]:
         """Each unit's pipeline stage."""
@@ -110,7 +116,7 @@ class Estimator(Generic[Source]):
         resolution, traced = self.resolution(strategy), self.traced(strategy, samples, whole)
         program, stages = traced.program, timetable(strategy).stages
         if not traced.stacks:
-            return resolution.settled_on(program), lambda settled: settled.stages(program)
+            return resolution.settled_on(program), lambda settled, share: settled.stages(program)
         folding = self.folding(resolution, traced)
         if stages > 1 and stages > len(folding.units):
             return self._settled(strategy, samples, True)
@@ -122,11 +128,14 @@ class Estimator(Generic[Source]):
         key = ("partition", placing, paging, self.cluster, folding, cut)
         settled = self.once(key, lambda: resolution.settled_on(folding.outline).settled)
         chosen = replace(strategy, partition=settled.partition.kind)
-        return replace(resolution, strategy=chosen, settled=settled), lambda settled: folding.stages(settled, program)
+        return replace(resolution, strategy=chosen, settled=settled), lambda settled, share: folding.stages(
+            settled, program, share
+        )
 
     def predict(self, resolution: Resolution, stages: Sequence[Sequence[Program]]) -> Prediction:
         return resolution.predict(stages)
 
+    @collector_paused()
     def estimate(self, strategy: Strategy, replica_batch: int, whole: bool = False) -> Estimate:
         """`zero` and `sequence_parallel` must be given. The estimate's strategy pins what else the passes chose."""
         rounds = strategy.micro_batches
@@ -136,8 +145,11 @@ class Estimator(Generic[Source]):
             )
         samples = -(-replica_batch // rounds)
         resolution, stages_of = self._settled(strategy, samples, whole)
-        resolution = resolution.with_residency(lambda candidate: _distinct(stages_of(candidate)))
-        stages = stages_of(resolution)
+        resolution = resolution.with_residency(lambda candidate: _distinct(stages_of(candidate, 0.0)))
+        stages = stages_of(resolution, 0.0)
+        prediction = self.predict(resolution, stages)
+        if strategy.recompute == "auto" and prediction.peak_bytes <= resolution.budget_bytes:
+            prediction = self._with_fewer_recomputing(resolution, stages_of, prediction)
         chosen, programs = resolution.strategy, _distinct(stages)
         if len(sizes := {each.schedule.bucket_bytes for each in programs if each.schedule}) == 1:
             chosen = replace(chosen, bucket_mb=sizes.pop() / 2**20)
@@ -146,7 +158,19 @@ class Estimator(Generic[Source]):
         elif chosen.recompute == "auto":
             chosen = replace(chosen, recompute="none")
         tokens = replica_batch * (strategy.dp or 1) * self.workload.tokens_per_sample
-        return Estimate(chosen, self.cluster, samples, tokens, self.predict(resolution, stages), resolution)
+        return Estimate(chosen, self.cluster, samples, tokens, prediction, resolution)
+
+    def _with_fewer_recomputing(self, resolution: Resolution, stages_of: Stages, best: Prediction) -> Prediction:
+        """A stand-in recomputes for all its blocks or for none, so search for the share that has to."""
+        program, low, high = best.heaviest.program, 0.0, 1.0
+        most = max((each.count for each in program.repeats), default=0) if program.recomputed else 0
+        while (high - low) * most > 2 and high - low > _FINEST_SHARE:
+            other = self.predict(resolution, stages_of(resolution, share := (low + high) / 2))
+            if other.peak_bytes <= resolution.budget_bytes and other.compute_seconds < best.compute_seconds:
+                best, high = other, share
+            else:
+                low = share
+        return best
 
     def exactly(self, strategy: Strategy, replica_batch: int) -> Estimate:
         """At full depth, unless the model is large and all its blocks are treated alike."""

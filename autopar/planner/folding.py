@@ -117,8 +117,11 @@ class Folding:
             for pieces in {unit.pieces for unit in self.units}
         }
 
-    def stages(self, resolution: Resolution, sizes: Program) -> list[list[Program]]:
-        """As `Resolution.stages`. A stage stands in for later ones that have the same work beside the same state."""
+    def stages(self, resolution: Resolution, sizes: Program, share: float = 0.0) -> list[list[Program]]:
+        """As `Resolution.stages`. A stage stands in for later ones that have the same work beside the same state.
+
+        `share` of a stage's like blocks have a stand-in of their own, for which the passes may decide otherwise.
+        """
         table = timetable(resolution.strategy)
         outlines = [self._outline_of(resolution, stage) for stage in range(table.stages)]
         made: dict[Hashable, list[Program]] = {}
@@ -126,11 +129,11 @@ class Folding:
         for stage, outline in enumerate(outlines):
             turn, place = divmod(stage, table.ranks)
             if (key := (outline, tuple(outlines[place :: table.ranks]))) not in made:
-                # Only these two own an end of the model, so that a stack has two kinds of blocks.
+                # The first and the last rank own an end of the model, and so see a stack as two kinds of blocks.
                 first, *others = resolution.suspects(place)
                 settled, made[key] = resolution.settled, []
                 for rank in (first, *others[-1:]):
-                    program = replace(self._folded(resolution, stage, rank), symbols=sizes.symbols, turn=turn)
+                    program = replace(self._folded(resolution, stage, rank, share), symbols=sizes.symbols, turn=turn)
                     made[key].append(resolution.run_passes(program, rank, settled)[-1].program)
             stages.append(made[key])
         return stages
@@ -154,11 +157,11 @@ class Folding:
         ]
         return tuple(others), tuple(blocks), stage == timetable(resolution.strategy).stages - 1
 
-    def _folded(self, resolution: Resolution, stage: int, rank: int) -> Program:
+    def _folded(self, resolution: Resolution, stage: int, rank: int, share: float) -> Program:
         runs = {}
         for stack in self._stacks:
             treatments = [self._treatment(resolution, (stack, index), rank) for index in range(stack.depth)]
-            runs[stack] = _runs(self._held(resolution, stage, stack), treatments)
+            runs[stack] = _runs(self._held(resolution, stage, stack), treatments, share)
         indices = []
         for parameter in self._local.parameters:
             block = self._block(parameter.name)
@@ -178,17 +181,21 @@ class Folding:
         return replace(self.outline, graph=builder.graph, repeats=tuple(repeats), absent=absent, is_traced=True)
 
 
-def _runs(held: list[int], treatments: Sequence[Hashable]) -> list[range]:
+def _runs(held: list[int], treatments: Sequence[Hashable], share: float) -> list[range]:
     """For each block of the graph, the model's that it stands for, so that those of `held` are all covered.
 
     The graph's first block is always the model's, which may have weights that the others lack.
     """
     start, stop = (held[0], held[-1] + 1) if held else (0, 0)
+    divide = start + round(share * len(held))
     if start == 0 and len(held) >= KEPT:
         changes = (each for each in range(2, stop - 1) if treatments[each] != treatments[1])
-        edges = [0, 1, next(changes, stop - 2), stop - 1, stop]
+        edges = [0, 1, next(changes, min(max(2, divide), stop - 2)), stop - 1, stop]
         return [range(*each) for each in pairwise(edges)]
     if start > 0 and len(held) >= KEPT - 1:
-        return [range(1), *(range(*each) for each in pairwise([start, start + 1, stop - 1, stop]))]
+        return [
+            range(1),
+            *(range(*each) for each in pairwise([start, min(max(start + 1, divide), stop - 2), stop - 1, stop])),
+        ]
     first = min(max(start, 1), len(treatments) - KEPT + 1)
     return [range(1), *(range(each, each + 1) for each in range(first, first + KEPT - 1))]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import Any
 
 from autopar.errors import StrategyError
@@ -10,11 +11,15 @@ from autopar.planner.candidates import Candidate, candidates, meshes
 from autopar.planner.estimator import Estimate, Estimator, by_merit
 from autopar.strategy import Strategy, compute_dtype, offload_tiers
 
-_MOST_FOR_COMPARISON = 40
-_MOST_ESTIMATES = 80
+_MOST_FOR_COMPARISON = 12
+_MOST_ESTIMATES = 40
 """Once a plan fits. Candidates come in the order of their bounds, so those left out are the least likely to win."""
 _FAMILIES = (("tp", "sequence_parallel", "zero"), ("pp",))
-"""Each value of these fields keeps its own best, so that the table can show why the obvious alternatives lose."""
+"""The table should have the best plan for several values of these fields."""
+_COMPARED = ("zero", "tp", "pp")
+"""Each value of these is priced, to show why it loses."""
+_SURE_SHARE = 0.6
+"""A candidate whose bound takes no more of the budget is likely to fit."""
 
 
 @dataclass(frozen=True)
@@ -75,12 +80,13 @@ def search(
         if (is_new or each.seconds < fastest * (1 - TIE)) and (found := price(each.strategy)).fits:
             best.update(_families(each))
             fastest = min(fastest, found.step_seconds)
-    leanest: dict[tuple[Any, ...], Candidate] = {}
-    for each in sorted(bounded, key=lambda each: ("offload" in each.changes, each.nbytes, each.seconds)):
-        for family in _families(each):
-            leanest.setdefault(family, each)
-    for each in {id(each): each for family, each in leanest.items() if family not in best}.values():
-        price(each.strategy)
+    for name in _COMPARED:
+        for value in dict.fromkeys(each.field(name) for each in bounded):
+            own = [each for each in bounded if each.field(name) == value]
+            if not any(getattr(each.strategy, name) == value and each.fits for each in estimates):
+                roomy = [each for each in own if best and each.nbytes <= _SURE_SHARE * budget]
+                likeliest = min(roomy, key=attrgetter("seconds")) if roomy else min(own, key=_leanness)
+                price(likeliest.strategy)
     if fitting := [each for each in estimates if each.fits]:
         leader = _open(min(fitting, key=lambda each: each.step_seconds).strategy, base)
         if "recompute" not in pinned and leader.recompute != "none" and not offload_tiers(leader):
@@ -90,6 +96,10 @@ def search(
                 price(strategy)
     distinct = {repr(each.strategy): each for each in estimates}.values()
     return Found(by_merit(distinct), [*notes, *dict.fromkeys(refused.values())])
+
+
+def _leanness(candidate: Candidate) -> tuple[Any, ...]:
+    return "offload" in candidate.changes, candidate.nbytes, candidate.seconds
 
 
 def _open(chosen: Strategy, base: Strategy) -> Strategy:

@@ -1,10 +1,12 @@
 """Return the memory of tensors that were only passing through."""
 
 import ctypes
+import gc
 import math
 import mmap
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -30,3 +32,15 @@ def make_room(nbytes: int) -> None:
     """Glibc keeps freed blocks of up to 32 MiB and seldom reuses aligned ones, so they would add up to the model."""
     if nbytes >= _WORTH_TRIMMING_BYTES and (trim := _malloc_trim()):
         trim(0)
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """While a graph grows, each full collection walks all of it and frees nothing."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

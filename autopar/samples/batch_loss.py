@@ -44,7 +44,9 @@ class BatchLoss:
                 match.twins[term]: scale * _ratio(divisor(match.twins[term], piece), self._divisors[term])
                 for term, scale in match.scales(self._values, piece).items()
             }
-        if not reading.totals and (common := _common_weight(weights, share, reading.has_addend)) is not None:
+        # A piece without labels has a mean of NaN, which would reach a learned scale's gradient.
+        may_share = not reading.totals and not reading.has_learned_scale
+        if may_share and (common := _common_weight(weights, share, reading.has_addend)) is not None:
             return Weighted(program, common)
         factors = {term: weight / share for term, weight in weights.items() if not _equals(weight, share)}
         if (terms := tuple(factors)) not in match.rescaled:

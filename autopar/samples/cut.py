@@ -6,13 +6,14 @@ from itertools import pairwise
 from typing import Any
 
 import torch
-from torch import fx
+from torch import fx, nn
 
 from autopar.capture.call import Call
 from autopar.capture.nesting import Container, Leaf, Leaves, Nesting, flatten, unflatten
 from autopar.capture.trace import Trace
 from autopar.ir import ops
 from autopar.ir.facts import TensorType, facts
+from autopar.ir.op_table import is_attention
 from autopar.samples.axes import Axes, Axis
 from autopar.samples.reading import Forward, Obstacle, Reading, read
 from autopar.samples.values import Values
@@ -72,10 +73,23 @@ def find_cut(trace: Trace, call: Call, loss: int | None) -> BatchCut:
         other = search.cut(counter)
         cuts_first = first.counter[0] in other.axes
         if other.is_exact and other.reading.reaches_results and (cuts_first or first.reading.conflicts):
-            return other
+            if loss is not None or counter[1] == 0 or _mixes_a_sequence(first.reading, call):
+                return other
+            # A `loss_fn` may shift or pool along a dimension that the model treats position by position.
+            doubt = (*first.reading.conflicts, *first.reading.interactions)[0]
+            return replace(first, reading=replace(first.reading, conflicts=[doubt]))
         if best.reading.conflicts and not other.reading.conflicts and cuts_first and counter[1] == 0:
             best = other
     return best
+
+
+def _mixes_a_sequence(reading: Reading, call: Call) -> bool:
+    """Whether what works along the dimension that was tried is attention, a convolution or a recurrent layer."""
+    nodes = [each.node for each in (*reading.conflicts, *reading.interactions)]
+    is_recurrent = any(isinstance(each, nn.RNNBase) and not each.batch_first for each in call.state.objects.values())
+    return is_recurrent or any(
+        is_attention(each) or ops.name_of(each) in ("bmm", "baddbmm", "convolution") for each in nodes
+    )
 
 
 class _Search:

@@ -19,6 +19,7 @@ from autopar.ir.facts import facts, is_tensor, shape
 from autopar.ir.index_factors import counts_groups
 from autopar.ir.program import Program
 from autopar.samples.axes import Axes, Axis, Relation, Wiring
+from autopar.samples.backward import obstacles_in_backward
 from autopar.samples.values import selecting_mask, size_definitions
 
 Kind: TypeAlias = Literal["shared", "sample", "total", "sum", "mixed"]
@@ -69,6 +70,8 @@ class Reading:
     """Those that the rest of the forward reads."""
     has_addend: bool = False
     """Whether the loss has a part that is no multiple of a term, such as a weight penalty."""
+    has_learned_scale: bool = False
+    """Whether a term is multiplied by something that has a gradient of its own."""
     size_free: list[fx.Node] = field(default_factory=list)
     """The ops whose numbers must be the same for a piece as for the batch."""
     even_masks: list[tuple[fx.Node, Axis]] = field(default_factory=list)
@@ -95,7 +98,7 @@ class Forward:
         self.updates = writes + [each for each in kept if is_tensor(each) and self._is_running_value(each)]
         needed = self.ancestors([*self.results, *self.updates])
         self.nodes = [node for node in program.phase("forward") if node in needed]
-        self.wiring = Wiring(self.nodes, sizes)
+        self.wiring, self.in_backward = Wiring(self.nodes, sizes), list(obstacles_in_backward(program))
         changing = {ops.operand(each) for each in writes if facts(ops.operand(each)).layout("dp") != "split"}
         self.known: set[fx.Node] = set()
         """The nodes that can be computed ahead of the graph."""
@@ -189,6 +192,7 @@ class _Reader:
         for node in forward.results:
             if self.kinds[node] in ("sum", "total") and is_tensor(node) and shape(node):
                 self._interacts(node, "hands out a sum over the samples")
+        reading.interactions += [Obstacle(*each) for each in forward.in_backward]
         # What a loss across samples reads stays the piece's own.
         pieces_own = forward.ancestors(node for node, kind in self.kinds.items() if kind == "mixed")
         loss = forward.results[0] if forward.results else None
@@ -334,6 +338,7 @@ class _Reader:
             if not self.forward.is_size_known(node.args):
                 return self._interacts(node, "divides by a count that depends on the weights or on chance")
             self._inherit(node, sums, node)
+            self.reading.has_learned_scale |= not self.forward.known.issuperset(set(sources) - set(sums))
         else:
             return self._interacts(
                 node, f"is not linear in the {ops.name_of(next(self._reductions(sums[-1])))} over the samples"

@@ -18,7 +18,7 @@ from autopar.ir import ops
 from autopar.ir.facts import Facts, Origin, TensorType, facts, shape, tensor_types
 from autopar.ir.program import Builder, Program
 from autopar.samples.reading import Obstacle
-from autopar.samples.weighting import InexactError
+from autopar.samples.weighting import InexactError, trained_values
 
 aten = torch.ops.aten
 _SUMS = ("sum", "mean", "nansum")
@@ -83,7 +83,7 @@ def _entry(program: Program, term: fx.Node) -> fx.Node:
     if name in _SUMS:
         # Autograd goes through the sums of one line from the last to the first, and begins each with an `expand`.
         place = (facts(term).module, facts(term).source, shape(term.args[0]))
-        trained = _trained(program)
+        trained = trained_values(program)
         forward = [
             node
             for node in program.phase("forward")
@@ -108,20 +108,6 @@ def _entry(program: Program, term: fx.Node) -> fx.Node:
     if len(found) != 1:
         raise InexactError(Obstacle(term, "needs another weight than the rest of the loss, and its gradient has none"))
     return found[0]
-
-
-def _trained(program: Program) -> set[fx.Node]:
-    """The values of forward that may have a gradient."""
-    with_gradient = {ops.literal(each) for each in program.calls(ops.input_gradient)}
-    found = {node for index, node in program.placeholders("parameter").items() if program.parameters[index].trainable}
-    found |= {node for index, node in program.placeholders("tensor").items() if index in with_gradient}
-    for node in program.phase("forward"):
-        is_float = any(
-            each.dtype.is_floating_point or each.dtype.is_complex for each in tensor_types(facts(node).value)
-        )
-        if is_float and not found.isdisjoint(node.all_input_nodes):
-            found.add(node)
-    return found
 
 
 def _refuse_if_repeated(program: Program, total: fx.Node) -> None:

@@ -15,10 +15,10 @@ from torch import fx
 
 from autopar.errors import AutoparError
 from autopar.ir import ops
-from autopar.ir.facts import facts
+from autopar.ir.facts import facts, tensor_types
 from autopar.ir.program import Program
 from autopar.samples.reading import Obstacle, Reading, averaged_size, counts_labels, is_mean
-from autopar.samples.values import Values
+from autopar.samples.values import Values, size_definitions
 
 Weight = float | torch.Tensor
 _ARITHMETIC = ("full", "full_like", "new_full", "scalar_tensor", "fill", "masked_fill")
@@ -64,6 +64,7 @@ class Match:
             is_total = node in reading.totals
             if node not in self.twins or (is_total and facts(node).value != facts(self.twins[node]).value):
                 raise InexactError(Obstacle(node, "is part of the batch's loss, but a piece takes another path"))
+        _require_same_path(batch.program, piece.program)
         self._may_differ = [
             node
             for node in (*reading.size_free, *reading.scalings)
@@ -89,6 +90,41 @@ class Match:
                 raise InexactError(Obstacle(term, "enters the loss both with and without the size of the batch"))
             scales[term] = first
         return scales
+
+
+def trained_values(program: Program) -> set[fx.Node]:
+    """The values of forward that may have a gradient."""
+    with_gradient = {ops.literal(each) for each in program.calls(ops.input_gradient)}
+    found = {node for index, node in program.placeholders("parameter").items() if program.parameters[index].trainable}
+    found |= {node for index, node in program.placeholders("tensor").items() if index in with_gradient}
+    for node in program.phase("forward"):
+        is_float = any(
+            each.dtype.is_floating_point or each.dtype.is_complex for each in tensor_types(facts(node).value)
+        )
+        if is_float and not found.isdisjoint(node.all_input_nodes):
+            found.add(node)
+    return found
+
+
+def _require_same_path(batch: Program, piece: Program) -> None:
+    """Against a test such as `len(x) >= 4`. A piece may rightly skip what a mask selects nothing for."""
+    if batch.graph is piece.graph or size_definitions(batch):
+        return
+    ours, theirs = _steps(batch), _steps(piece)
+    for step, node in (ours | theirs).items():
+        if step not in ours or step not in theirs:
+            raise InexactError(Obstacle(node, "runs for only some sizes of a batch"))
+
+
+def _steps(program: Program) -> dict[Hashable, fx.Node]:
+    """The lines and the activations that gradients pass through. Torch's choice of views and products goes by size."""
+    trained, steps = trained_values(program), dict[Hashable, fx.Node]()
+    for node in program.phase("forward"):
+        name = ops.name_of(node)
+        if node in trained and node.op != "placeholder" and not ops.is_view(node) and name not in ("clone", "getitem"):
+            is_activation = torch.Tag.pointwise in getattr(node.target, "tags", ()) and name not in ("add", "mul")
+            steps[facts(node).module, facts(node).source, is_activation and name] = node
+    return steps
 
 
 def _by_place(program: Program) -> dict[Hashable, list[fx.Node]]:

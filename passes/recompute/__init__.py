@@ -69,7 +69,7 @@ class _Choice:
         self.least, self._sections, self._context = least, sections, context
         self._problems = [Problem(program, nodes, context.costs, lambda node: True) for nodes in sections]
         self._leanest = self._names([problem.leanest() for problem in self._problems])
-        self._graphs = {names: recomputing(program, names).graph for names in (least, self._leanest)}
+        self._graphs = {names: recomputing(program, names).graph for names in {least, self._leanest}}
         # Other ranks and longer batches may recompute more, so weights must arrive early enough for the leanest choice.
         self._program = replace(program, extremes=(program, replace(program, graph=self._graphs[self._leanest])))
         self.peaks: dict[frozenset[str], int] = {}

@@ -22,9 +22,11 @@ def meet_budget(
     """
     frontiers = [problem.frontier() for problem in problems]
     copies = [_idle_copies(problem, baseline) for problem in problems]
+    positions = (baseline.positions.get(problem.nodes[len(problem.nodes) // 2].name, 0) for problem in problems)
+    repetitions = [max(1, int(baseline.unrolling.counts[each])) for each in positions]
     aim = budget_bytes
     for attempt in range(_CORRECTIONS):
-        chosen = _cheapest(frontiers, copies, baseline.live_bytes - aim)
+        chosen = _cheapest(frontiers, copies, repetitions, baseline.live_bytes - aim)
         if (excess := peak_of(chosen) - budget_bytes) <= 0:
             return chosen
         aim -= excess * 2**attempt
@@ -52,7 +54,9 @@ def _is_weight(node: fx.Node) -> bool:
     return ops.view_base(node).op == "placeholder"
 
 
-def _cheapest(frontiers: Sequence[Sequence[Option]], copies: Sequence[np.ndarray], excess: np.ndarray) -> list[Option]:
+def _cheapest(
+    frontiers: Sequence[Sequence[Option]], copies: Sequence[np.ndarray], repetitions: Sequence[int], excess: np.ndarray
+) -> list[Option]:
     """Take the cheapest step per byte still needed until nothing is over; then undo the steps that proved needless."""
     levels = [0] * len(frontiers)
 
@@ -71,8 +75,11 @@ def _cheapest(frontiers: Sequence[Sequence[Option]], copies: Sequence[np.ndarray
         for section, options in enumerate(frontiers):
             if copies[section][point] and levels[section] + 1 < len(options):
                 now, following = options[levels[section] : levels[section] + 2]
-                useful = min(now.kept_bytes - following.kept_bytes, int(excess[copies[section] > 0].max()))
-                steps.append(((following.nanoseconds - now.nanoseconds) / useful, section))
+                useful = min(
+                    repetitions[section] * (now.kept_bytes - following.kept_bytes),
+                    int(excess[copies[section] > 0].max()),
+                )
+                steps.append((repetitions[section] * (following.nanoseconds - now.nanoseconds) / useful, section))
         if steps:
             move(section := min(steps)[1], levels[section] + 1)
         else:

@@ -13,6 +13,7 @@ from torch import nn
 import autopar
 from autopar.compiler import build as compiler
 from autopar.compiler import engine
+from autopar.module import entry
 from autopar.runtime.state.weights import Weights
 from tests.support.marks import sweep
 
@@ -64,11 +65,11 @@ STEPS = {
     "widening": (compiler, "fp32_masters", torch.OutOfMemoryError),
     "tracing": (compiler, "_trace_example", SystemExit),
     "fitting": (compiler, "Agreement", AssertionError),
-    "placing": (compiler, "model_state", autopar.errors.StrategyError),
+    "placing": (compiler, "_placement", autopar.errors.StrategyError),
     "reserving": (compiler, "reserved_stores", MemoryError),
     "taking over": (Weights, "_place", torch.OutOfMemoryError),
     "emitting": (engine, "Executable", KeyError),
-    "wrapping": (compiler, "_device_mesh", TypeError),
+    "wrapping": (entry, "_device_mesh", TypeError),
 }
 
 

@@ -43,7 +43,7 @@ def reads_logits_now_and_then(run):
     optimizer = sgd(run.model.parameters())
     for step in range(4):
         for rank in run.turns():
-            logits, loss = run.model(**run.batch(step, rank, size=15 - 6 * rank, length=37 + step))
+            logits, loss = run.model(**run.batch(step, rank, size=15 - 12 * rank, length=37 + step))
             assert not run.is_parallel or is_chunked(run.model) == (rank == 0)
             run.backward((loss * 3, loss + logits.square().mean(), logits.mean(), loss)[step])
             if run.is_parallel or rank == run.dp_rank:

@@ -45,9 +45,12 @@ def predict_and_measure(native=False, frozen=False, optimizer="adamw", **fields)
     prediction = predict_alone(program, model._engine.resolution.costs(program))
     state = [value for each in stepper.state.values() for key, value in each.items() if key != "step"]
     return {
-        "weights": (prediction.state.weight_bytes, storage_bytes(model.parameters())),
-        "gradients": (prediction.state.gradient_bytes, storage_bytes(each.grad for each in model.parameters())),
-        "optimizer": (prediction.state.optimizer_bytes, storage_bytes(state)),
+        "weights": (prediction.heaviest.profile.state.weight_bytes, storage_bytes(model.parameters())),
+        "gradients": (
+            prediction.heaviest.profile.state.gradient_bytes,
+            storage_bytes(each.grad for each in model.parameters()),
+        ),
+        "optimizer": (prediction.heaviest.profile.state.optimizer_bytes, storage_bytes(state)),
         "sent": (prediction.sent_bytes, sum(sent.values())),
     }
 

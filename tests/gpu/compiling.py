@@ -45,7 +45,7 @@ def compiled(model: nn.Module, batch: dict[str, Any], **fields: Any) -> list[Fit
     resolution = resolve(strategy, Estimator(GivenTrace(program), cluster))
     world.arrange(resolution.mesh)
     trainable = tuple(each.requires_grad for each in model.parameters())
-    stages = Agreement(resolution, world, ()).fit(lambda: program, True, trainable, False)
+    stages = Agreement(resolution, world).fit(lambda: program, True, trainable, False)
     for axis in ("tp", "pp"):
         require_same_batch(world, axis, [], stages[0].program.fingerprint)
     return stages

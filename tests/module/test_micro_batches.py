@@ -1,9 +1,11 @@
 """Micro-batches equal the uncut batch, however the loss reduces and wherever the batch has its samples."""
 
+import copy
 import warnings
 from dataclasses import replace
 from itertools import product
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -94,6 +96,32 @@ def test_layouts(ranks, name):
     ranks.run(1, check_layout, name)
 
 
+class Scaled(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.scale = torch.nn.Linear(WIDTH, 3), torch.nn.Parameter(torch.zeros(()))
+
+    def forward(self, x, labels):
+        longest = (labels >= 0).sum(1).max().item()
+        scores = self.linear(x[:, :longest]).flatten(0, 1)
+        return F.cross_entropy(scores, labels[:, :longest].flatten()) * self.scale.exp()
+
+
+def scale_beside_a_piece_without_labels():
+    reference = Scaled()
+    model = autopar.compile(copy.deepcopy(reference), {"micro_batches": 2})
+    batch = (rows(), torch.where(torch.arange(6) < torch.tensor([[0], [0], [4], [2]]), 1, -100))
+    (expected := reference(*batch)).backward()
+    assert_close(model.train_step(batch), expected.detach(), "loss", 1e-5)
+    assert_close(
+        [each.grad for each in model.parameters()], [each.grad for each in reference.parameters()], "gradients", 1e-5
+    )
+
+
+def test_a_learned_scale_gets_its_gradient_when_a_trimmed_piece_has_no_labels(ranks):
+    ranks.run(1, scale_beside_a_piece_without_labels)
+
+
 def pretraining():
     from transformers import BertConfig, BertForPreTraining
 
@@ -170,7 +198,9 @@ def check_across(name):
     assert sum("micro_batches" in str(each.message) for each in caught) == 1
 
 
-@pytest.mark.parametrize("name", sweep(ACROSS, ["contrastive", "batch norm"]))
+@pytest.mark.parametrize(
+    "name", sweep(ACROSS, ["contrastive", "batch norm", "auxiliary loss in backward", "normalised gradient"])
+)
 def test_what_works_across_samples_is_per_piece_with_one_warning(ranks, name):
     ranks.run(1, check_across, name)
 
@@ -217,7 +247,7 @@ def refused_loss(name):
     check_refused(tagger(loss).model(), tagger(loss).batch(size=4), message)
 
 
-@pytest.mark.parametrize("name", sweep(REFUSED, ["size inside"]))
+@pytest.mark.parametrize("name", sweep(REFUSED, ["size inside", "branch on the size"]))
 def test_a_loss_that_cannot_be_weighted_is_refused(ranks, name):
     ranks.run(1, refused_loss, name)
 
@@ -277,12 +307,19 @@ def pieces_for_loss_fn():
         "x": torch.randn(3, 4, WIDTH),
         "y": torch.tensor([0, 1, 2, 1]),
         "names": list("abcd"),
-        "size": (8, 8, 8, 8),
+        "size": (8, 8),
+        "lengths": (5, 6, 7, 8),
+        "ids": np.arange(4),
     }
     seen = []
 
     def loss_fn(output, piece):
         seen.append((piece["x"].shape, piece["y"].tolist(), piece["names"], piece["size"]))
+        assert (
+            [each - 5 for each in piece["lengths"]]
+            == list(piece["ids"])
+            == [ord(each) - ord("a") for each in piece["names"]]
+        )
         return F.cross_entropy(output, piece["y"])
 
     loss = model.train_step(batch, loss_fn=loss_fn)
@@ -295,6 +332,19 @@ def pieces_for_loss_fn():
 
 def test_loss_fn_gets_its_part_of_lists_and_of_sequence_first_tensors(ranks):
     ranks.run(1, pieces_for_loss_fn)
+
+
+def cut_along_time():
+    layer = torch.nn.Linear(WIDTH, WIDTH)
+    layer.forward = lambda x: torch.stack([F.linear(each, layer.weight) for each in x])
+    with pytest.raises(autopar.AutoparError, match="cannot cut this batch"):
+        autopar.compile(layer, {"micro_batches": 2}).train_step(
+            rows(), loss_fn=lambda y, _: y.diff(dim=1).square().mean()
+        )
+
+
+def test_a_loss_fn_is_not_given_pieces_of_what_may_be_time(ranks):
+    ranks.run(1, cut_along_time)
 
 
 def planned(workload, **options):

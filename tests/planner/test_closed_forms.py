@@ -32,7 +32,8 @@ def test_model_state_is_that_of_the_zero_paper(stage, per_parameter, published_g
     parameters = sum(each.numel for each in found.program.parameters)
     memory = found.profile.by_kind
     # The paper's stage 1 keeps whole gradients, as ours does only while it puts their reduction off.
-    share, whole_buckets = memory["gradients"][-1], sum(each.nbytes for each in found.program.schedule.gradients)
+    share = memory["gradients"][-1]
+    whole_buckets = found.profile.lifetimes(accumulating=True).live_bytes(found.costs.sizes, "gradients")[0] - share
     gradients = whole_buckets if stage == 1 else share
     state = memory["weights"][-1] + memory["optimizer"][-1] + gradients
     assert state == pytest.approx(parameters * per_parameter, rel=1e-4)

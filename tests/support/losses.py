@@ -109,8 +109,26 @@ EXACT: dict[str, Callable[[Any], Tensor]] = {
     "two views": lambda t: (lambda a, b: (a * b).mean())(*torch.cat([t.scores, t.scores.sin()]).tanh().chunk(2)),
 }
 
+
+class WithAuxiliary(torch.autograd.Function):
+    @staticmethod
+    def forward(context, value, auxiliary):
+        return value.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient, torch.ones((), dtype=gradient.dtype)
+
+
+def normalises_its_gradient(t: Any) -> Tensor:
+    (scores := t.scores * 1).register_hook(lambda gradient: gradient / gradient.norm())
+    return scores.square().mean()
+
+
 ACROSS: dict[str, tuple[Callable[[Any], Tensor], str]] = {
     "contrastive": (contrastive, "mm"),
+    "auxiliary loss in backward": (lambda t: WithAuxiliary.apply(t.errors.mean(), t.scores.square().mean()), "alias"),
+    "normalised gradient": (normalises_its_gradient, "linalg_vector_norm"),
     "root of a mean": (lambda t: t.errors.mean().sqrt(), "sqrt"),
     "balance": (lambda t: (t.scores.softmax(-1).mean((0, 1)) ** 2).sum(), "pow"),
     "centred": (lambda t: (t.scores - t.scores.mean((0, 1))).square().mean(), "mean"),
@@ -122,6 +140,7 @@ ACROSS: dict[str, tuple[Callable[[Any], Tensor], str]] = {
 
 REFUSED: dict[str, tuple[Callable[[Any], Tensor], str]] = {
     "halves": (lambda t: (t.errors[:2, 0] - t.errors[2:4, 0]).sigmoid().mean(), "cannot cut this batch"),
+    "branch on the size": (lambda t: (t.errors.tanh() if t.errors.shape[0] > 2 else t.errors).mean(), "some sizes"),
     "size inside": (lambda t: (t.errors / t.errors.shape[0]).tanh().mean(), "size of the batch"),
     "size in a tensor": (lambda t: t.errors.sum() / torch.tensor(len(t.errors)), "size of the batch"),
     "penalty over the size": (lambda t: (t.errors.sum() + penalty(t)) / t.errors.shape[0], "size of the batch"),

@@ -10,7 +10,7 @@ from autopar.errors import OutOfStepError
 from autopar.ir.mesh import Axis
 from autopar.runtime.comm.world import World
 
-_CHUNK = 2**18
+_LONGEST_CHUNK = 2**18
 
 
 def require_same_batch(
@@ -46,15 +46,19 @@ def _checksum(tensor: torch.Tensor) -> torch.Tensor:
     """A weighted sum of the tensor's bits, modulo 2**64."""
     word = {1: torch.uint8, 2: torch.int16}.get(tensor.element_size(), torch.int32)
     words = tensor.detach().resolve_conj().resolve_neg().clone(memory_format=torch.contiguous_format).view(-1)
-    weights = _weights(tensor.device)
+    if not words.numel():
+        return torch.zeros((), dtype=torch.int64, device=tensor.device)
+    # The weights stay in memory, so they are no larger than the tensor needs.
+    length = min(max(2**6, 2 ** words.numel().bit_length() // 2**3), _LONGEST_CHUNK)
+    weights = _weights(tensor.device, length)
     total = weights.new_zeros(())
-    for chunk in words.view(word).split(_CHUNK) if words.numel() else ():
+    for chunk in words.view(word).split(length):
         total = total * weights[-1] + (chunk * weights[: len(chunk)]).sum()
     return total
 
 
 @cache
-def _weights(device: torch.device) -> torch.Tensor:
+def _weights(device: torch.device, length: int) -> torch.Tensor:
     """Odd, so that no change of a single word goes unseen."""
     generator = torch.Generator().manual_seed(0)
-    return (torch.randint(2**62, (_CHUNK + 1,), generator=generator, device="cpu") * 2 + 1).to(device)
+    return (torch.randint(2**62, (length + 1,), generator=generator, device="cpu") * 2 + 1).to(device)

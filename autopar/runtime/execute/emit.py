@@ -20,6 +20,7 @@ from autopar.ir.regions import regions
 from autopar.runtime.execute.fusion import fuse, size_carrier
 from autopar.runtime.execute.step import Step
 from autopar.runtime.execute.strides import DEMANDS
+from autopar.runtime.heap import collector_paused
 from autopar.torch_private import PythonReferenceAnalysis, append_call, sympy_interp
 
 _RETURNED = (ops.result, ops.input_gradient)
@@ -31,6 +32,7 @@ def saved_values(program: Program) -> list[fx.Node]:
     return list(dict.fromkeys(each for each in sources if facts(each).phase == "forward"))
 
 
+@collector_paused()
 def emit(program: Program, phase: Phase, nodes: Iterable[fx.Node] | None = None) -> fx.GraphModule:
     """`values` is keyed by `(kind, index)` for placeholders and by name for saved values, as is `saved`."""
     emitter = _Emitter(program)

@@ -5,13 +5,11 @@ gradients; the second swaps back and sends the new weights to the ranks that sto
 run outside that pair, where gradients are global and weights are up to date.
 """
 
-import sys
-import traceback
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.optim import Optimizer
@@ -23,10 +21,11 @@ from autopar.runtime.comm.world import World
 from autopar.runtime.execute.executable import Session
 from autopar.runtime.offload.store import Store
 from autopar.runtime.optimizer.layout import Layout, localise
-from autopar.runtime.optimizer.probe import check_closure, check_in_turns, is_stock, stand_in
+from autopar.runtime.optimizer.probe import check_closure, check_in_turns, held_by, is_stock, stand_in
 from autopar.runtime.optimizer.rounds import Guest, Round, in_rounds
 from autopar.runtime.optimizer.state_dict import ACTIVITY, STAMP, WAY_OUT, adopt_per_rank_state, gather_state_dict
 from autopar.runtime.optimizer.step import StepInTurns
+from autopar.runtime.optimizer.twins import is_twin, twin_of
 from autopar.runtime.state.placement import Placement
 from autopar.runtime.state.sharded_tensor import ShardedTensor, local_part
 from autopar.runtime.state.weights import RETIRED, Weights
@@ -48,6 +47,10 @@ class _Swap:
     def weights(self) -> Weights:
         return self.session.gradients.weights
 
+    @property
+    def parameter(self) -> torch.Tensor:
+        return self.weights.parameters[self.index]
+
 
 @dataclass
 class _Tracked:
@@ -62,20 +65,14 @@ class _Tracked:
     in_turns: StepInTurns | None = None
     entered: list[Round] = field(default_factory=list)
     """For an optimizer that cannot take turns: the rounds around the user's own call."""
-    frame: Any = None
-    """That of the outermost `step` in progress. A subclass's step may call its parent's, which has hooks too."""
-
-    @property
-    def is_stepping(self) -> bool:
-        return self.frame is not None and any(frame is self.frame for frame, _ in traceback.walk_stack(sys._getframe()))
 
     def _worlds_to_gather(self, optimizer: Optimizer) -> list[World]:
         placements = filter(None, map(self.layout.get, _parameters(optimizer)))
         worlds = dict.fromkeys(placement.world for placement in placements if placement.axes)
-        return [] if self.is_stepping else list(filter(wants_whole_state, worlds))
+        return [] if is_twin(optimizer) else list(filter(wants_whole_state, worlds))
 
     def before_state_dict(self, optimizer: Optimizer) -> None:
-        if self.frame is not None and not self.is_stepping:
+        if self.swaps and not is_twin(optimizer):
             _swap_back(optimizer, self)  # The previous step raised.
         if worlds := self._worlds_to_gather(optimizer):
             for world in worlds:
@@ -129,7 +126,16 @@ def layout_of(optimizer: Optimizer) -> Layout:
     """Where the optimizer's state belongs. This talks to no other rank and moves nothing."""
     layout = _track(optimizer).layout
     layout.extend(optimizer, [(weights, weights.index_of(each)) for each, weights in _homes(optimizer).items()])
+    if any(placement.axes for placement in filter(None, map(layout.get, _parameters(optimizer)))):
+        vars(optimizer)["__reduce_ex__"] = _refuse_pickling
     return layout
+
+
+def _refuse_pickling(protocol: int) -> NoReturn:
+    raise AutoparError(
+        "This optimizer has one rank's part of the state, so it cannot be pickled or copied. Call its state_dict() on "
+        f"all ranks and save that. {WAY_OUT}"
+    )
 
 
 def settle_state(optimizer: Optimizer) -> None:
@@ -152,21 +158,26 @@ def _attach(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         set_innermost_step_hooks(optimizer, _before_step, _after_step)
 
 
-def _is_within_a_step(parameters: list[torch.Tensor]) -> bool:
-    """Whether a subclass, or an optimizer that wraps this one, has swapped these parameters in already."""
-    outer = [tracked for tracked in map(_tracked, list(_TRACKED)) if tracked and tracked.is_stepping]
-    swaps = [swap for tracked in outer for swap in tracked.swaps]
-    swapped = {id(tensor) for swap in swaps for tensor in (swap.piece, swap.weights.parameters[swap.index])}
-    return bool(swapped) and all(id(parameter) in swapped for parameter in parameters if is_compiled(parameter))
+def _is_within_a_step(optimizer: Optimizer) -> bool:
+    """Whether a subclass, or an optimizer that wraps this one, has swapped its parameters in already."""
+    if is_twin(optimizer):
+        return True
+    own = {id(parameter) for parameter in _parameters(optimizer) if is_compiled(parameter)}
+    for other in list(_TRACKED):
+        if (tracked := _tracked(other)) and tracked.swaps:
+            swapped = {id(tensor) for swap in tracked.swaps for tensor in (swap.piece, swap.parameter)}
+            if other is not optimizer and any(each is optimizer for each in held_by(other)):
+                if own <= swapped:
+                    return True
+            elif other is optimizer or not own.isdisjoint(swapped):
+                _swap_back(other, tracked)  # Its previous step raised.
+    return False
 
 
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
-    frame = sys._getframe(1)
-    if _is_within_a_step(_parameters(optimizer)):
+    if _is_within_a_step(optimizer):
         return None
-    if (tracked := _track(optimizer)).frame is not None:
-        _swap_back(optimizer, tracked)  # The previous step raised.
-    parameters = _parameters(optimizer)
+    tracked, parameters = _track(optimizer), _parameters(optimizer)
     if any(id(parameter) in RETIRED for parameter in parameters):
         raise AutoparError("This optimizer holds parameters that compile has replaced. Make it after autopar.compile.")
     sessions = list({id(each): each for p in parameters if (each := _SESSIONS.get(id(p)))}.values())
@@ -187,7 +198,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any
         args, kwargs = (args[:1], kwargs | {"closure": closure})
     for session in sessions:
         session.gradients.settle(before_step=True)
-    tracked.frame = frame
+    args = (twin_of(optimizer), *args[1:])
     try:
         _swap_in(optimizer, tracked)
         if not tracked.layout.traits.takes_turns and not offloaded:
@@ -241,7 +252,7 @@ def _take_turns(
     in_turns = tracked.in_turns = StepInTurns(optimizer, _rounds(optimizer, tracked, sessions), resident, chunks)
     sessions[0].gradients.world.together(
         "in the turns of an optimizer step",
-        lambda: in_turns.run_all_but_last(lambda: step_without_hooks(optimizer, tracked.frame, args, keywords())),
+        lambda: in_turns.run_all_but_last(lambda: step_without_hooks(optimizer, args, keywords())),
     )
     return keywords()
 
@@ -337,7 +348,7 @@ def _piece(tracked: _Tracked, parameter: torch.Tensor, data: torch.Tensor) -> to
 
 def _swap_back(optimizer: Optimizer, tracked: _Tracked) -> list[_Swap]:
     in_turns, entered, swaps = tracked.in_turns, tracked.entered, tracked.swaps
-    tracked.in_turns, tracked.entered, tracked.swaps, tracked.frame = None, [], [], None
+    tracked.in_turns, tracked.entered, tracked.swaps = None, [], []
     try:
         for each in entered:
             each.abandon()
@@ -357,7 +368,7 @@ def _sessions(swaps: list[_Swap]) -> list[Session]:
 
 
 def _restore(optimizer: Optimizer, swap: _Swap) -> None:
-    parameter = swap.tensors[swap.position] = swap.weights.parameters[swap.index]
+    parameter = swap.tensors[swap.position] = swap.parameter
     if swap.piece is not parameter:
         if not swap.placement.owner and swap.piece.data_ptr() != (owned := swap.weights.owned(swap.index)).data_ptr():
             owned.copy_(swap.piece.detach())  # The optimizer assigned to `.data`.
@@ -372,7 +383,7 @@ def _restore(optimizer: Optimizer, swap: _Swap) -> None:
 
 def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     tracked = _tracked(optimizer)
-    if tracked is None or tracked.frame is not sys._getframe(1):
+    if tracked is None or not tracked.swaps:
         return
     try:
         for each in tracked.entered:
@@ -385,7 +396,7 @@ def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     moved = [swap for swap in swaps if swap.gradient is not None or traits.moves_without_gradient]
     for swap in moved:
         if swap.placement.axes:
-            parameter = swap.weights.parameters[swap.index]
+            parameter = swap.parameter
             optimizer.state.setdefault(parameter, {})  # So that every rank can delete it.
             if traits.clears_gradients:
                 parameter.grad = None

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from autopar.errors import AutoparError
 from autopar.ir.whole_owners import Owner, assign_owners, needs_owner, state_load
 from autopar.runtime.comm.world import World
-from autopar.runtime.optimizer.probe import Traits, is_elementwise, traits_of
+from autopar.runtime.optimizer.probe import Traits, is_elementwise, knows_by_identity, traits_of
 from autopar.runtime.state.placement import Placement
 from autopar.runtime.state.sharded_tensor import ShardedTensor, local_part
 from autopar.runtime.state.weights import Weights
@@ -44,6 +44,12 @@ class Layout:
                 raise AutoparError(
                     f"{type(optimizer).__name__} updates the tensors that it was made with, but a rank's own part is "
                     f"shown in param_groups. Take the parameters from there in step(). {way_out}"
+                )
+            replaced = [w.parameters[i] for w, i in members if isinstance(w.parameters[i], ShardedTensor)]
+            if knows_by_identity(optimizer, replaced):
+                raise AutoparError(
+                    f"{type(optimizer).__name__} tells parameters apart by identity, but its step is shown other "
+                    f"tensors in their place. Mark them with parameter groups or in optimizer.state. {way_out}"
                 )
         gets_wholes = bool(axes) and not is_elementwise(optimizer)
         for weights in dict.fromkeys(weights for weights, _ in new):

@@ -6,8 +6,10 @@ No trial can show that a class is elementwise, since 8-bit and factored optimize
 import copy
 import inspect
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import takewhile
+from types import ModuleType
 from typing import Any, Literal
 
 import torch
@@ -21,10 +23,14 @@ from autopar.torch_private import pytree
 _ELEMENTWISE = ("Adadelta", "Adagrad", "Adam", "Adamax", "AdamW", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD")
 _STEPS = 4
 _SHAPES = {1: (12,), 2: (8, 6)}
+_LARGE_SHAPES = {1: (8192,), 2: (192, 160)}
+_HOLDING_DEPTH = 4
 # A warm-up starts at zero, and a 16-bit weight rounds a small step away. Either would hide every difference.
 _LEAST_RATE = 0.05
 
-_Trial = Literal["together", "apart", "idle", "replaced", "in turns", "with an empty turn", "closure", "early closure"]
+_Trial = Literal[
+    "together", "large", "apart", "idle", "replaced", "in turns", "with an empty turn", "closure", "early closure"
+]
 
 
 @dataclass(frozen=True)
@@ -72,7 +78,7 @@ def traits_of(optimizer: optim.Optimizer, way_out: str) -> Traits:
         raise AutoparError(
             f"{name} could not be tried on tiny tensors ({error!r}), so it may not be exact when sharded. {way_out}"
         ) from error
-    if together.draws:
+    if together.draws or _draws_for_large_tensors(optimizer):
         raise AutoparError(f"{name} draws random numbers, and each rank would draw other ones. {way_out}")
     if not together.equals(apart):
         raise AutoparError(f"{name} couples different tensors, but each rank's optimizer sees only its own. {way_out}")
@@ -131,6 +137,43 @@ def check_closure(optimizer: optim.Optimizer) -> None:
         )
 
 
+def held_by(optimizer: optim.Optimizer) -> Iterator[Any]:
+    """What its attributes and those of its class lead to, dict keys included, other than its parameters and state."""
+    owners = (optimizer, *takewhile(lambda kind: kind is not optim.Optimizer, type(optimizer).__mro__))
+    level = [value for owner in owners for name, value in vars(owner).items() if name not in ("state", "param_groups")]
+    level += [value for group in optimizer.param_groups for key, value in group.items() if key != "params"]
+    for _ in range(_HOLDING_DEPTH):
+        yield from level
+        level = [each for value in level for each in _contents(value)]
+
+
+def _contents(value: Any) -> Iterable[Any]:
+    if isinstance(value, Mapping):
+        return (*value, *value.values())
+    if isinstance(value, list | tuple | set | frozenset):
+        return value
+    is_opaque = callable(value) or isinstance(value, torch.Tensor | optim.Optimizer | ModuleType)
+    return () if is_opaque else getattr(value, "__dict__", {}).values()
+
+
+def knows_by_identity(optimizer: optim.Optimizer, parameters: Collection[torch.Tensor]) -> bool:
+    """Whether it keeps the id of one of these parameters, or has one as a key, outside its state."""
+    ids = set(map(id, parameters))
+    for value in held_by(optimizer):
+        keys = value if isinstance(value, Mapping | set | frozenset) else ()
+        if (type(value) is int and value in ids) or not ids.isdisjoint(map(id, keys)):
+            return True
+    return False
+
+
+def _draws_for_large_tensors(optimizer: optim.Optimizer) -> bool:
+    """As a random projection does, which small tensors are spared."""
+    try:
+        return _train(optimizer, "large").draws
+    except Exception:
+        return False
+
+
 def _has_sharded_attributes(optimizer: optim.Optimizer) -> bool:
     attributes = [value for name, value in vars(optimizer).items() if name not in ("state", "param_groups")]
     return any(type(leaf) is ShardedTensor for leaf in pytree.tree_leaves(attributes))
@@ -167,7 +210,9 @@ class _Sample:
     gradient_scale: float
 
 
-def _samples(template: optim.Optimizer, noise: Callable[[Any, torch.Tensor], torch.Tensor]) -> list[_Sample]:
+def _samples(
+    template: optim.Optimizer, noise: Callable[[Any, torch.Tensor], torch.Tensor], is_large: bool
+) -> list[_Sample]:
     """Two of each kind, with gradients of very different sizes, so that any normalising across tensors shows."""
     samples = []
     for group in template.param_groups:
@@ -176,7 +221,7 @@ def _samples(template: optim.Optimizer, noise: Callable[[Any, torch.Tensor], tor
         for (ndim, dtype), model in kinds.items():
             # A sum of squares must not overflow fp16.
             for scale in (0.1, 10.0) if dtype is torch.float16 else (1e-2, 1e3):
-                tensor = stand_in(model, noise(_SHAPES[ndim], model)).requires_grad_()
+                tensor = stand_in(model, noise((_LARGE_SHAPES if is_large else _SHAPES)[ndim], model)).requires_grad_()
                 samples.append(_Sample(group, model, tensor, scale))
     return samples
 
@@ -188,7 +233,7 @@ def _train(template: optim.Optimizer, trial: _Trial) -> _Outcome:
     def noise(shape: Any, like: torch.Tensor) -> torch.Tensor:
         return torch.randn(shape, generator=generator, dtype=torch.float64, device="cpu").to(like.device, like.dtype)
 
-    samples = _samples(template, noise)
+    samples = _samples(template, noise, trial == "large")
     tensors = [sample.tensor for sample in samples]
     starts = [tensor.detach().clone() for tensor in tensors]
     with torch.random.fork_rng(devices=[]):
@@ -197,7 +242,7 @@ def _train(template: optim.Optimizer, trial: _Trial) -> _Outcome:
         if trial == "replaced":
             tensors = _replace_tensors(optimizers[0], tensors)
         random_state = torch.get_rng_state()
-        for _ in range(_STEPS):
+        for _ in range(1 if trial == "large" else _STEPS):
             for position, (sample, tensor) in enumerate(zip(samples, tensors, strict=True)):
                 gradient = sample.gradient_scale * (noise(tensor.shape, tensor) + 1)
                 tensor.grad = None if trial == "idle" and position % 2 else gradient

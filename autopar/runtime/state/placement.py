@@ -1,7 +1,7 @@
 """Which elements of a tensor this rank holds."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -87,14 +87,18 @@ class Placement:
 
     def gather(self, local: torch.Tensor) -> torch.Tensor:
         """The whole tensor, on every rank."""
+        return self.gather_along(self.axes, local).to(local.device)
+
+    def gather_along(self, axes: Sequence[Axis], local: torch.Tensor) -> torch.Tensor:
+        """What the ranks along the first few of this tensor's axes have together, on the device."""
         whole = torch.zeros(self.slice_shape, dtype=local.dtype, device=self.world.device)
-        if self.counts("pp"):
+        if "pp" not in axes or self.counts("pp"):
             self.within(whole).copy_(local)
-        for axis in self.axes:
+        for axis in axes:
             if axis == "tp" and self.split:
                 sliced, whole = whole, whole.new_zeros(self.shape)
                 self.split.put(whole, sliced, *self._place)
             self.world.roll_call(f"reading the sharded {self.name}", axis, local.dtype)
             # Each element comes from one rank, so a sum of bytes is exact for every dtype.
             self.world.all_reduce(whole.view(-1).view(torch.uint8), axis)
-        return whole.to(local.device)
+        return whole

@@ -300,8 +300,27 @@ def _dispatch(func: Any, args: Any, kwargs: Any) -> Any:
     lead = next((each for each in written or tensors if isinstance(each, ShardedTensor)), None)
     elementwise = torch.Tag.pointwise in func.tags or name in _LOCAL
     if elementwise and lead is not None and torch.broadcast_shapes(*(each.shape for each in tensors)) == lead.shape:
-        return _locally(func, args, kwargs, lead.shard.placement, written)
+        whole = _on_host_copies(func, args, kwargs, written)
+        out = _locally(func, args, kwargs, lead.shard.placement, written)
+        if whole is not None and isinstance(out, ShardedTensor):
+            out.host_copy = (out.shard.version, whole)
+        return out
     return _gathered(func, args, kwargs, written)
+
+
+def _on_host_copies(func: Any, args: Any, kwargs: Any, written: list[Any]) -> torch.Tensor | None:
+    """So that one rank can save a moving average of state dicts, as it can save each of them."""
+    tensors = [each for each in pytree.tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
+    has_copies = all(_host_copy(each) is not None for each in tensors if isinstance(each, _Gathering))
+    if not has_copies or torch.Tag.nondeterministic_seeded in func.tags:
+        return None
+
+    def on_host(tensor: torch.Tensor) -> torch.Tensor:
+        whole = _host_copy(tensor)
+        return (tensor if whole is None else whole).to("cpu", copy=any(tensor is each for each in written))
+
+    args, kwargs = pytree.tree_map_only(torch.Tensor, on_host, (args, kwargs))
+    return func(*args, **kwargs)
 
 
 def _locally(func: Any, args: Any, kwargs: Any, placement: Placement, written: list[Any]) -> Any:

@@ -179,3 +179,54 @@ def refuse_early_optimizer():
 def test_optimizer_made_before_compile_is_refused_when_weights_are_sharded(ranks):
     for message in ranks.run(2, refuse_early_optimizer):
         assert "compile" in message
+
+
+class SparesSome(SignSgd):
+    def __init__(self, parameters):
+        super().__init__(parameters := list(parameters))
+        self.spared = {id(each) for each in parameters if each.ndim == 1}
+
+
+class NoisyWhenLarge(SignSgd):
+    def step(self, closure=None):
+        for parameter in self.param_groups[0]["params"]:
+            if parameter.grad is not None and parameter.numel() > 1000:
+                parameter.grad.add_(torch.randn_like(parameter))
+        super().step()
+
+
+def refuse_class(kind, message):
+    model = autopar.compile(ZOO["mlp"].model(), {"zero": 3})
+    with pytest.raises(autopar.AutoparError, match=message):
+        kind(model.parameters()).step()
+
+
+@pytest.mark.parametrize(("kind", "message"), [(SparesSome, "by identity"), (NoisyWhenLarge, "random numbers")])
+def test_what_tiny_tensors_would_not_show_is_refused(ranks, kind, message):
+    ranks.run(2, refuse_class, kind, message)
+
+
+class FailsOnce(optim.SGD):
+    fails = False
+
+    def step(self, closure=None):
+        if vars(self).pop("fails", False):
+            raise KeyboardInterrupt
+        super().step()
+
+
+def go_on_after_a_failed_step(run):
+    optimizer = FailsOnce(run.model.parameters(), 0.1)
+    for step in range(3):
+        for rank in run.turns():
+            run.backward(loss_of(run.model(**run.batch(step, rank))))
+        optimizer.fails = True
+        with pytest.raises(KeyboardInterrupt):
+            optimizer.step()
+        if step == 1:
+            optimizer = FailsOnce(run.model.parameters(), 0.1)
+        run.update(optimizer)
+
+
+def test_after_a_step_that_raised_the_same_or_another_optimizer_goes_on(ranks):
+    ranks.run(2, check_training, "mlp", {"zero": 1, "partition": "construction"}, go_on_after_a_failed_step)

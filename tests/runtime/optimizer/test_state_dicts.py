@@ -90,6 +90,23 @@ def test_entries_stay_aliases_and_their_copies_and_edits_are_saved_too(ranks, tm
     ranks.run(2, save_derived_tensors, tmp_path)
 
 
+def save_an_average_alone(folder):
+    model, expected = Job({"zero": 3, "partition": "even"}).model, Job(None).state()[0]
+    state = model.state_dict()
+    average = {name: (0.5 * each).lerp_(each, 0.5) for name, each in state.items() if each.is_floating_point()}
+    optimizer = optim.Adam(model.parameters())
+    optimizer.step()
+    if dist.get_rank() == 0:
+        torch.save(average, folder / "average.pt")
+        torch.testing.assert_close(torch.load(folder / "average.pt"), {name: 0.75 * expected[name] for name in average})
+        with pytest.raises(autopar.AutoparError, match="state_dict"):
+            copy.deepcopy(optimizer)
+
+
+def test_rank_0_saves_an_average_of_state_dicts_but_cannot_pickle_the_optimizer(ranks, tmp_path):
+    ranks.run(2, save_an_average_alone, tmp_path)
+
+
 def save_as_safetensors(folder):
     model, path = Job({"zero": 3}).model, folder / f"{dist.get_rank()}.safetensors"
     save_file({"earlier": torch.ones(1)}, path)

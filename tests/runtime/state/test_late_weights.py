@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import autopar
-from autopar.runtime.comm import transport
+from autopar.runtime.comm.transport import Transfer, Transport
 from tests.support.reference import check_training, sgd
 from tests.support.stack import Stack
 from tests.support.zoo import Workload
@@ -23,25 +23,25 @@ READS = {
 def delayed(broadcast):
     """Stands for a network that delivers only when someone waits."""
 
-    def start(world, axis, flat, root, pairwise):
-        transfer, pending = broadcast(world, axis, flat.clone(), root, pairwise), [flat]
+    def start(transport, flat, root):
+        transfer, pending = broadcast(transport, flat.clone(), root), [flat]
 
         def deliver(arrived):
             if pending:
                 pending.pop().data.copy_(arrived)
             return flat
 
-        return transport.Transfer(transfer.works, transfer.result, finish=deliver)
+        return Transfer(transfer.works, transfer.result, finish=deliver)
 
     return start
 
 
 def on_a_slow_network(function, *args):
-    original, transport.broadcast = transport.broadcast, delayed(transport.broadcast)
+    original, Transport.broadcast = Transport.broadcast, delayed(Transport.broadcast)
     try:
         return function(*args)
     finally:
-        transport.broadcast = original
+        Transport.broadcast = original
 
 
 def is_pending(model):
