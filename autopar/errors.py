@@ -1,5 +1,7 @@
 """What autopar raises. Only `AutoparError` is public; the subclasses name the kind of refusal in tracebacks."""
 
+from collections.abc import Iterable
+
 
 class AutoparError(RuntimeError):
     """The base of every refusal. The message gives the cause and the way out."""
@@ -23,3 +25,10 @@ class VerifierError(AutoparError):
 
 class CheckpointError(AutoparError):
     """A checkpoint cannot be written, is damaged, or does not fit what it is loaded into."""
+
+
+def listed(names: Iterable[str], most: int = 5) -> str:
+    """The first few names, for a message."""
+    names = list(names)
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest or "nothing"

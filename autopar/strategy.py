@@ -195,9 +195,10 @@ def setting(strategy: Strategy, name: str, module: str) -> tuple[Any, str | None
         return getattr(strategy, name), None
     parts = module.split(".")
     for pattern, settings in reversed(list(strategy.overrides.items())):
-        for scope in (".".join(parts[: count + 1]) for count in range(len(parts))) if name in settings else ():
-            if scope and fnmatch.fnmatchcase(scope, pattern):
-                return settings[name], scope
+        if name in settings:
+            for scope in (".".join(parts[: count + 1]) for count in range(len(parts))):
+                if scope and fnmatch.fnmatchcase(scope, pattern):
+                    return settings[name], scope
     return getattr(strategy, name), None
 
 
@@ -206,12 +207,13 @@ def check_overrides(strategy: Strategy, model: torch.nn.Module) -> None:
     first_names: dict[int, str] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         first = first_names.setdefault(id(parameter), name)
-        for key in ("zero", "tp", "offload") if first != name else ():
-            value, scope = setting(strategy, key, name.rpartition(".")[0])
-            if scope is not None and value != setting(strategy, key, first.rpartition(".")[0])[0]:
-                raise StrategyError(
-                    f"overrides set {key}={value} for {name}, which is tied to {first}. Set it for both."
-                )
+        if first != name:
+            for key in ("zero", "tp", "offload"):
+                value, scope = setting(strategy, key, name.rpartition(".")[0])
+                if scope is not None and value != setting(strategy, key, first.rpartition(".")[0])[0]:
+                    raise StrategyError(
+                        f"overrides set {key}={value} for {name}, which is tied to {first}. Set it for both."
+                    )
     for pattern in strategy.overrides:
         if not any(name and fnmatch.fnmatchcase(name, pattern) for name in modules):
             near = difflib.get_close_matches(pattern, [name for name in modules if name], n=4, cutoff=0)

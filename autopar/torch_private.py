@@ -142,18 +142,24 @@ def new_size(shape_env: ShapeEnv, name: str, hint: int) -> torch.SymInt:
     return size
 
 
-def fake_like(
-    mode: FakeTensorMode, shape: Any, stride: Any, offset: Any, dtype: torch.dtype, device: torch.device, base: Any
-) -> FakeTensor:
-    """A fake tensor that no op has to work out. With a `base`, it shares that one's storage."""
+def fake_maker(mode: FakeTensorMode, like: FakeTensor) -> Callable[[torch.Tensor | None], FakeTensor]:
+    """Makes fakes with the sizes and strides that `like` has now, over a given tensor's storage or over a new one.
+
+    Torch would work out each one's symbolic size and contiguity anew, which takes four times as long as a copy.
+    """
     assert mode.shape_env
-    storage = None if base is None else base.untyped_storage()
+    nbytes, device = like.untyped_storage().nbytes(), like.fake_device
     with in_kernel_invocation_manager(mode), no_python_dispatcher(), mode.shape_env.suppress_guards():
-        if storage is None:
-            meta = torch.empty_strided(shape, stride, dtype=dtype, device="meta")
-        else:
-            meta = torch.empty(0, dtype=dtype, device="meta").set_(storage, offset, shape, stride)
-    return FakeTensor(mode, meta, device)
+        model = torch.empty(0, dtype=like.dtype, device="meta")
+        model.set_(like.untyped_storage(), like.storage_offset(), like.shape, like.stride())
+
+    def make(base: torch.Tensor | None) -> FakeTensor:
+        with in_kernel_invocation_manager(mode), no_python_dispatcher():
+            meta, source = model.data, torch.empty(nbytes, dtype=torch.uint8, device="meta") if base is None else base
+            torch._functionalize_unsafe_set(meta, source)  # type: ignore[attr-defined]
+        return FakeTensor(mode, meta, device)
+
+    return make
 
 
 def raw_expression(node: SymNode) -> Any:

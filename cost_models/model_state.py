@@ -56,9 +56,10 @@ def model_state(
             padding += (
                 len(share) - sum(len(bucket.owned(slot, index, ranks)) for slot in bucket.slots)
             ) * bucket.dtype.itemsize
-        for slot in bucket.slots if share else ():
-            parameter, numel = program.parameters[slot.parameter], len(bucket.owned(slot, index, ranks))
-            owned[slot.parameter] = parameter if numel == slot.numel else replace(parameter, shape=(numel,))
+        if share:
+            for slot in bucket.slots:
+                parameter, numel = program.parameters[slot.parameter], len(bucket.owned(slot, index, ranks))
+                owned[slot.parameter] = parameter if numel == slot.numel else replace(parameter, shape=(numel,))
         here = wholes if not optimizer.elementwise and needs_owner(segment, program.mesh) else owned
         updated += [here[number] for number in bucket.parameters if number in here]
     gradient_bytes = sum(each.nbytes for each in owned.values() if each.trainable) + padding

@@ -39,10 +39,6 @@ class Timeline:
     waited: Mapping[Hashable, float]
     """By stream, how long compute stood still for it."""
 
-    @property
-    def exposed_seconds(self) -> float:
-        return self.seconds - self.compute_seconds
-
 
 def simulate(events: Iterable[Event], backend: str, spans: list[Span] | None = None) -> Timeline:
     """When each collective and each stretch of compute runs is appended to `spans`."""

@@ -4,12 +4,14 @@ Torch's own cache of this kind makes new symbolic sizes on every hit, and so los
 """
 
 import contextlib
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
-from autopar.torch_private import FakeTensor, FakeTensorMode, fake_like, is_mutating, raw_expression
+from autopar.torch_private import FakeTensor, FakeTensorMode, fake_maker, is_mutating, raw_expression
 
+DEVICE = torch.ops.prim.device.default
 _PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
 
 
@@ -18,21 +20,17 @@ class _Unrepeatable(Exception):
 
 
 class _Output(NamedTuple):
-    shape: tuple[Any, ...]
-    stride: tuple[Any, ...]
-    offset: Any
-    dtype: torch.dtype
-    device: torch.device
+    make: Callable[[torch.Tensor | None], FakeTensor]
     is_view: bool
 
 
 def _key(value: Any) -> Any:
     if type(value) is int:
         return value
-    if isinstance(value, _PLAIN):
-        return type(value), value
     if isinstance(value, torch.SymInt) and value.node.has_hint():
         return raw_expression(value.node)
+    if isinstance(value, _PLAIN):
+        return type(value), value
     if isinstance(value, (list, tuple)):
         return tuple(map(_key, value))
     if not isinstance(value, FakeTensor) or value.constant is not None or value.layout is not torch.strided:
@@ -49,7 +47,7 @@ class FakeOps:
         self._outputs: dict[Any, Any] = {}
 
     def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if func is torch.ops.prim.device.default and isinstance(args[0], FakeTensor):
+        if func is DEVICE and isinstance(args[0], FakeTensor):
             return args[0].fake_device
         try:
             if func.namespace != "aten" or is_mutating(func):
@@ -71,9 +69,9 @@ class FakeOps:
             raise _Unrepeatable
         _key(out)
         is_view = bool(args) and isinstance(args[0], FakeTensor) and out.untyped_storage() is args[0].untyped_storage()
-        return _Output(tuple(out.shape), out.stride(), out.storage_offset(), out.dtype, out.fake_device, is_view)
+        return _Output(fake_maker(self._mode, out), is_view)
 
     def _rebuild(self, output: Any, args: Any) -> Any:
         if not isinstance(output, _Output):
             return output and type(output)(self._rebuild(each, args) for each in output)
-        return fake_like(self._mode, *output[:-1], base=args[0] if output.is_view else None)
+        return output.make(args[0] if output.is_view else None)

@@ -128,8 +128,9 @@ class PythonState:
         elif isinstance(value, functools.partial):
             self._visit((value.func, value.args, value.keywords), depth, in_hook)
         elif isinstance(value, type):
-            for name in ("forward", "backward") if issubclass(value, torch.autograd.Function) else ():
-                self._enter_method(value, name, depth, in_hook)
+            if issubclass(value, torch.autograd.Function):
+                for name in ("forward", "backward"):
+                    self._enter_method(value, name, depth, in_hook)
         elif isinstance(value, nn.modules.module._WrappedHook):
             self._visit(value.hook, depth, in_hook)
         elif hasattr(value, "__dict__") and _is_record(value):

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from autopar.capture.fake_ops import FakeOps
+from autopar.capture.fake_ops import DEVICE, FakeOps
 from autopar.capture.known_values import KnownValues
 from autopar.capture.readable import as_fakes, conceal, reveal
 from autopar.capture.tape import Record, Tape, leaves_of, map_arguments
@@ -31,7 +31,6 @@ from autopar.torch_private import (
 )
 
 aten = torch.ops.aten
-_DEVICE = torch.ops.prim.device.default
 _LARGEST_LITERAL = 1024
 _MODULE_CALL = nn.Module._call_impl.__code__
 
@@ -172,7 +171,7 @@ class Recorder(Tape):
             record.facts = replace(record.facts, origin=Origin("tensor", index))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is _DEVICE and isinstance(args[0], FakeTensor):
+        if func is DEVICE and isinstance(args[0], FakeTensor):
             return args[0].fake_device  # Two of three calls are this one.
         with as_fakes(leaves_of(args, kwargs)):
             if func.namespace == "prim":

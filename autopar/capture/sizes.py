@@ -22,6 +22,9 @@ class _Size(SymNode):
 
     known: dict[Any, Any]
     family: dict[Any, "_Size"]
+    number: int | None
+    replacements: dict[Any, Any]
+    """What the trace has learnt, such as that a size is fixed."""
 
     def adopt(self, node: Any) -> Any:
         if type(node) is not SymNode or not node.has_hint():
@@ -32,25 +35,26 @@ class _Size(SymNode):
         return self.family[key]
 
     def maybe_as_int(self) -> int | None:
-        expression = raw_expression(self)
-        if expression.is_Integer:
-            return int(expression)
-        return super().maybe_as_int() if self.shape_env and self.shape_env.replacements else None
+        if self.number is not None or not self.replacements:
+            return self.number
+        return super().maybe_as_int()
 
 
 def _remembering(node: Any, family: dict[Any, _Size]) -> _Size:
     node.__class__, node.known, node.family = _Size, {}, family
+    node.number = int(expression) if (expression := raw_expression(node)).is_Integer else None
+    node.replacements = node.shape_env.replacements if node.shape_env else {}
     return node
 
 
 def _computed_once(name: str) -> Callable[..., Any]:
     compute = getattr(SymNode, name)
 
-    def method(self: _Size, *operands: Any) -> Any:
-        if (found := self.known.get((name, *operands))) is None:
-            found = self.adopt(compute(self, *operands))
+    def method(self: _Size, other: Any = None) -> Any:
+        if (found := self.known.get((name, other))) is None:
+            found = self.adopt(compute(self) if other is None else compute(self, other))
             if type(found) is _Size:
-                self.known[name, *operands] = found
+                self.known[name, other] = found
         return found
 
     return method

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from autopar.errors import CheckpointError
+from autopar.errors import CheckpointError, listed
 from autopar.module.parallel_module import ParallelModule
 from autopar.runtime.optimizer.hooks import is_compiled
 from autopar.runtime.state.weights import RETIRED, Weights
@@ -64,13 +64,8 @@ def _parameters(optimizer: Optimizer) -> list[Any]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def listed(names: Iterable[str]) -> str:
-    names = sorted(names)
-    return ", ".join(names[:5]) + f" and {len(names) - 5} more" * (len(names) > 5) or "nothing"
-
-
 def difference(saved: Iterable[str], present: Iterable[str]) -> str:
     """Empty if the names are the same."""
     saved, present = set(saved), set(present)
     sides = (("lacks", present - saved), ("also has", saved - present))
-    return " and ".join(f"{verb} {listed(names)}" for verb, names in sides if names)
+    return " and ".join(f"{verb} {listed(sorted(names))}" for verb, names in sides if names)

@@ -36,9 +36,10 @@ def gather_optimizer(model: Any, optimizer: Any, rank0_only: bool) -> dict[str, 
     wholes = {}
     for key, (shape, dtype) in types.items():
         whole = torch.zeros(shape, dtype=dtype, device=world.device)
-        for offsets, view in parts[key].pieces if key in parts else ():
-            box(whole, offsets, view.shape).copy_(view)
-            release(view)
+        if key in parts:
+            for offsets, view in parts[key].pieces:
+                box(whole, offsets, view.shape).copy_(view)
+                release(view)
         # Each element comes from one rank, so a sum of bytes is exact for every dtype.
         world.all_reduce(whole.view(-1).view(torch.uint8), None)
         if keeps:

@@ -68,7 +68,7 @@ def _unwrapped(optimizer: Optimizer) -> Optimizer:
 
 def _class_name(optimizer: Optimizer) -> str:
     kind = type(_unwrapped(optimizer))
-    return "torch.optim." * kind.__module__.startswith("torch.") + kind.__name__
+    return f"torch.optim.{kind.__name__}" if kind.__module__.startswith("torch.") else kind.__name__
 
 
 def describe_optimizer(optimizer: Optimizer, weights: Weights, key: str, parts: dict[str, Part]) -> dict[str, Any]:

@@ -123,8 +123,9 @@ class _Save:
         for section, name in own:
             tree = describe_own_value(self._values[section, name], tensor_key(section, name), world.rank, parts)
             self._own_trees.setdefault(section, {})[name] = tree
-        for part in parts.values() if self._background else ():
-            part.pieces = list(map(_snapshot, part.pieces))
+        if self._background:
+            for part in parts.values():
+                part.pieces = list(map(_snapshot, part.pieces))
         leads_replica = world.index("pp") == world.index("tp") == 0
         return _Summary(tensors, optimizers, frozenset(own if leads_replica else ()))
 

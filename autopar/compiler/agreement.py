@@ -39,9 +39,9 @@ class Agreement:
         """One for each of this rank's pipeline stages."""
 
         def stage(turn: int) -> Program:
-            return replace(traced(), turn=turn)
+            return replace(traced(), virtual_stage=turn)
 
-        turns = range(timetable(self.resolution.strategy).turns)
+        turns = range(timetable(self.resolution.strategy).virtual_stages)
         return [self._fit(partial(stage, turn), grad_enabled, trainable, turn, accumulating) for turn in turns]
 
     def _fit(

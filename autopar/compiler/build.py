@@ -132,8 +132,11 @@ def _decide(
         world.arrange(resolution.mesh)
 
     def own_programs(candidate: Resolution) -> list[Program]:
-        turns = range(timetable(strategy).turns if program.is_traced else 1)
-        return [candidate.run_passes(replace(program, turn=turn), world.peers("tp")[0])[-1].program for turn in turns]
+        turns = range(timetable(strategy).virtual_stages if program.is_traced else 1)
+        return [
+            candidate.run_passes(replace(program, virtual_stage=turn), world.peers("tp")[0])[-1].program
+            for turn in turns
+        ]
 
     def lowest(search: Callable[[], int]) -> int:
         return -world.maximum("choosing what to offload", lambda: -search())

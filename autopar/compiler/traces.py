@@ -94,10 +94,11 @@ def at_sizes(traced: Trace, call: Call) -> Trace:
 
 
 def _refuse_weight_updates(program: Program, world_size: int) -> None:
-    for node in program.calls(ops.write_back) if world_size > 1 else ():
-        origin = facts(ops.operand(node)).origin
-        if origin and origin.kind == "parameter":
-            raise CaptureError(
-                f"The model changes {program.parameters[origin.index].name} in its forward ({facts(node).source}), so "
-                "the ranks' copies would drift apart. Make it a buffer, or change it in the training loop."
-            )
+    if world_size > 1:
+        for node in program.calls(ops.write_back):
+            origin = facts(ops.operand(node)).origin
+            if origin and origin.kind == "parameter":
+                raise CaptureError(
+                    f"The model changes {program.parameters[origin.index].name} in its forward ({facts(node).source}), "
+                    "so the ranks' copies would drift apart. Make it a buffer, or change it in the training loop."
+                )

@@ -61,8 +61,9 @@ class Accelerator(accelerate.Accelerator):
     def unscale_gradients(self, optimizer: Any = None) -> None:
         """The base class does so only for a scaler of its own making."""
         given = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
-        for each in (self._optimizers if optimizer is None else given) if self.scaler is not None else ():
-            self.scaler.unscale_(getattr(each, "optimizer", each))
+        if self.scaler is not None:
+            for each in self._optimizers if optimizer is None else given:
+                self.scaler.unscale_(getattr(each, "optimizer", each))
 
     def gather(self, tensor: Any) -> Any:
         def once_per_group(rows: torch.Tensor) -> torch.Tensor:

@@ -1,6 +1,6 @@
 """Where a model is cut into pipeline stages, and the order in which ranks run the stages on the micro-batches.
 
-With `turns` virtual stages per rank there are `ranks * turns` stages, and stage s runs on rank `s % ranks`.
+There are `ranks * virtual_stages` stages, and stage s runs on rank `s % ranks`.
 """
 
 from collections import defaultdict
@@ -45,12 +45,12 @@ class Timetable:
     kind: str
     """`"gpipe"`, `"1f1b"`, `"interleaved"`, or `"forward"` for evaluation."""
     ranks: int
-    turns: int
+    virtual_stages: int
     micro_batches: int
 
     @property
     def stages(self) -> int:
-        return self.ranks * self.turns
+        return self.ranks * self.virtual_stages
 
     def tasks(self, rank: int) -> list[Task]:
         """Some forwards, then a forward and a backward in turn, then the remaining backwards."""
@@ -67,11 +67,13 @@ class Timetable:
 
     def in_flight(self, rank: int) -> int:
         """The most forwards whose activations a rank holds at once."""
-        everything, later = self.micro_batches * self.turns, self.ranks - 1 - rank
+        everything, later = self.micro_batches * self.virtual_stages, self.ranks - 1 - rank
         if self.kind in ("gpipe", "forward"):
             return everything if self.kind == "gpipe" else 1
         group = -(-self.micro_batches // max(1, self.micro_batches // self.ranks))
-        return min(everything, 1 + (later if self.turns == 1 else 2 * later + (self.turns - 1) * group))
+        return min(
+            everything, 1 + (later if self.virtual_stages == 1 else 2 * later + (self.virtual_stages - 1) * group)
+        )
 
     def message(self, task: Task) -> Message | None:
         return Message(task) if 0 <= Message(task).receiver.stage < self.stages else None

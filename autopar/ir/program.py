@@ -89,7 +89,7 @@ class Program:
     rank: int = 0
     splits: Mapping[int, WeightSplit] = field(default_factory=dict)
     cut: Cut | None = None
-    turn: int = 0
+    virtual_stage: int = 0
     """Which of the rank's pipeline stages the graph is, or is to become."""
     blocks: Mapping[str, int] = field(default_factory=dict)
     """By node name, the repeated block that it belongs to. A stage may have too few of them to find them again."""
@@ -126,7 +126,7 @@ class Program:
 
     @property
     def stage(self) -> int:
-        return self.turn * self.mesh.size("pp") + self.mesh.index("pp", self.rank)
+        return self.virtual_stage * self.mesh.size("pp") + self.mesh.index("pp", self.rank)
 
     def holders(self, parameter: int) -> tuple[int, ...]:
         """The places along the pipeline whose ranks have a parameter."""

@@ -24,7 +24,9 @@ class Split(NamedTuple):
     """Where unequal tensors lie side by side, as grouped Q, K and V do: their sizes. Each has all the units."""
 
     def __str__(self) -> str:
-        blocks = f" in parts {list(self.parts)}" if self.parts else f" in {self.outer} blocks" * (self.outer != 1)
+        blocks = (
+            f" in parts {list(self.parts)}" if self.parts else f" in {self.outer} blocks" if self.outer != 1 else ""
+        )
         return f"split {self.dim}{blocks}"
 
     def count(self, rank: int, ranks: int) -> Any:  # type: ignore[override]

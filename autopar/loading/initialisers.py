@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from autopar.errors import AutoparError
+from autopar.errors import AutoparError, listed
 from autopar.loading.deferred import DeferredTensor, recording
 from autopar.loading.history import recipe_of
 from autopar.loading.libraries import is_lora_layer, is_peft, is_stock_transformers, without_adapters
 from autopar.loading.recipe import Recipe
-from autopar.loading.slots import Slot, listed, slots_of
+from autopar.loading.slots import Slot, slots_of
 from autopar.torch_private import edit_count
 from autopar.transformers_private import mark_initialised
 

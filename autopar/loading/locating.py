@@ -65,9 +65,10 @@ def _download(name: str, extras: tuple[str, ...]) -> Path:
     if found is None:
         raise AutoparError(f"{name} is not a folder, and the hub has no {WEIGHTS} of it. {NO_PICKLES}")
     commit = found.parent.name
-    for shard in sorted(set(weight_map(found).values())) if found.name == INDEX else ():
-        if _fetch(name, shard, commit) is None:
-            raise AutoparError(f"The index of {name} lists {shard}, which the hub lacks. Load another revision.")
+    if found.name == INDEX:
+        for shard in sorted(set(weight_map(found).values())):
+            if _fetch(name, shard, commit) is None:
+                raise AutoparError(f"The index of {name} lists {shard}, which the hub lacks. Load another revision.")
     for file in extras:
         try:
             _fetch(name, file, commit)

@@ -11,11 +11,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from autopar.errors import AutoparError
+from autopar.errors import AutoparError, listed
 from autopar.loading.deferred import has_no_memory
 from autopar.loading.files import Stored
 from autopar.loading.libraries import is_transformers
-from autopar.loading.slots import listed
 from autopar.transformers_private import ignored_keys
 
 # Buffers that older releases of transformers saved, and that models now compute.

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from autopar.errors import AutoparError
+from autopar.errors import AutoparError, listed
 from autopar.loading.deferred import DeferredTensor, has_no_memory
 from autopar.loading.files import Stored, catalogue, fingerprint
 from autopar.loading.history import history_of, recipe_of
@@ -26,7 +26,7 @@ from autopar.loading.locating import locate
 from autopar.loading.matching import Entry, entries_by_tensor, match
 from autopar.loading.recipe import Recipe
 from autopar.loading.slices import needed_elements
-from autopar.loading.slots import listed, slots_of
+from autopar.loading.slots import slots_of
 from autopar.runtime.comm.world import World
 from autopar.runtime.execute.draws import draw_seed
 from autopar.runtime.heap import make_room, transient

@@ -1,13 +1,10 @@
 """The places where a model keeps tensors."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
-
-_LISTED = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,8 +25,3 @@ def slots_of(model: nn.Module) -> list[Slot]:
         for key, value in holder.items()
         if isinstance(value, torch.Tensor)
     ]
-
-
-def listed(names: Iterable[str]) -> str:
-    names = list(names)
-    return ", ".join(names[:_LISTED]) + f" and {len(names) - _LISTED} more" * (len(names) > _LISTED)

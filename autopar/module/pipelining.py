@@ -84,7 +84,7 @@ class Pipeline:
             scaler.scale(torch.zeros((), device=world.device))  # It makes its state at the first loss that it sees.
         with micro_batches[0].stages[0].across_stages():
             PipelineRun(engine.session, timetable(engine.resolution.strategy, rounds), micro_batches).run()
-        self._raise_everywhere("computing the loss", None, failures)
+        self._world.raise_everywhere("computing the loss", None, failures)
         return share(world, world.mesh.size("pp") - 1, {"loss": sum(losses)})["loss"]
 
     def _prepare(self, activity: str, pieces: Sequence[Piece], rounds: int) -> list[tuple[Trace, MicroBatch]]:
@@ -111,17 +111,9 @@ class Pipeline:
             raise
         except AutoparError as error:
             failures.append(error)
-        self._raise_everywhere(activity, None if torch.is_grad_enabled() else "pp", failures)
+        self._world.raise_everywhere(activity, None if torch.is_grad_enabled() else "pp", failures)
         require_same_batch(self._world, "pp", batch, sum(each.stages[0].fingerprint for _, each in prepared) % 2**32)
         return prepared + prepared[-1:] * (rounds - len(pieces))
-
-    def _raise_everywhere(self, activity: str, axis: Any, failures: list[Exception]) -> None:
-        def repeat() -> None:
-            if failures:
-                raise failures[0]
-
-        if self._world.roll_call(activity, axis, numbers=(len(failures), 0, 0))[0]:
-            self._world.checked(activity, repeat, axis=axis)
 
 
 def _refuse_own_weights(loss: torch.Tensor, anchor: torch.Tensor) -> None:

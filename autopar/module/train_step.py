@@ -79,20 +79,14 @@ class _ThroughAutograd(MicroBatchLoop):
 
 def _pieces(cutter: Cutter, batch: Any, has_loss_fn: bool) -> tuple[list[Piece], int]:
     """This rank's pieces, and the most that any rank has. A batch that one rank refuses is refused by all."""
-    world, pieces, failures = cutter.engine.world, [], []
+    world, pieces, failures = cutter.engine.world, [], list[Exception]()
     try:
         pieces = cutter.pieces(batch, has_loss_fn)
     except AutoparError as error:
         failures.append(error)
 
-    def repeat() -> None:
-        if failures:
-            raise failures[0]
-
     # Every backward is collective, so a rank with fewer samples than micro-batches still has to serve the others.
-    rounds, has_failed, _ = world.roll_call("in train_step", numbers=(len(pieces), len(failures), 0))
-    if has_failed:
-        world.checked("cutting its batch", repeat)
+    rounds = world.raise_everywhere("in train_step", None, failures, len(pieces))
     return pieces, rounds
 
 

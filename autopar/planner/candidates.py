@@ -72,7 +72,7 @@ def candidates(estimator: Estimator, mesh: Strategy, pinned: set[str], replica_b
         load, blocks = _load(estimator, replace(mesh, recompute=mode), -(-replica_batch // count))
         for order in _orders(replace(mesh, recompute=mode, micro_batches=count), pinned):
             table = timetable(order)
-            is_asked_for = "pp" in pinned and (table.turns == 1 or "schedule" in pinned)
+            is_asked_for = "pp" in pinned and (table.virtual_stages == 1 or "schedule" in pinned)
             # Unasked, a pipeline is cut only between blocks, and has at least one in each stage.
             if table.stages == 1 or is_asked_for or table.stages <= blocks:
                 yield from _sharded(estimator, order, pinned, staged_load(load, table, blocks))

@@ -133,7 +133,9 @@ class Folding:
                 first, *others = resolution.suspects(place)
                 settled, made[key] = resolution.settled, []
                 for rank in (first, *others[-1:]):
-                    program = replace(self._folded(resolution, stage, rank, share), symbols=sizes.symbols, turn=turn)
+                    program = replace(
+                        self._folded(resolution, stage, rank, share), symbols=sizes.symbols, virtual_stage=turn
+                    )
                     made[key].append(resolution.run_passes(program, rank, settled)[-1].program)
             stages.append(made[key])
         return stages

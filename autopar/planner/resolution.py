@@ -155,8 +155,8 @@ class Resolution:
         """Per pipeline stage, the finished programs of its suspects. `known` is one rank's run on `program`."""
 
         def run(turn: int, rank: int, settled: Settled) -> Sequence[Outcome]:
-            is_known = known and (known[-1].program.turn, known[-1].program.rank) == (turn, rank)
-            return known if is_known else self.run_passes(replace(program, turn=turn), rank, settled)
+            is_known = known and (known[-1].program.virtual_stage, known[-1].program.rank) == (turn, rank)
+            return known if is_known else self.run_passes(replace(program, virtual_stage=turn), rank, settled)
 
         stages = []
         for stage in range(timetable(self.strategy).stages):

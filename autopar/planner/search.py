@@ -46,7 +46,7 @@ def search(
     refused: dict[tuple[int, Any], str] = {}
     bounded: list[Candidate] = []
     for mesh in meshes(estimator, base, pinned, global_batch):
-        report(f"tp={mesh.tp}, pp={mesh.pp}" + " with sequence parallelism" * bool(mesh.sequence_parallel))
+        report(f"tp={mesh.tp}, pp={mesh.pp}" + (" with sequence parallelism" if mesh.sequence_parallel else ""))
         if (split := (mesh.tp, mesh.sequence_parallel)) in refused:
             continue
         try:
@@ -114,6 +114,7 @@ def _families(candidate: Candidate) -> list[tuple[Any, ...]]:
 def _partly_sharded(estimator: Estimator, strategy: Strategy) -> Iterator[Strategy]:
     """Stage 2 for some of the blocks, which then need no gathers."""
     stacks = estimator.workload.at(2, compute_dtype(strategy)).stacks
-    for quarters in (1, 2, 3) if stacks else ():
-        blocks = (stack.block(index) for stack in stacks for index in range(stack.depth * quarters // 4))
-        yield replace(strategy, overrides={block: {"zero": 2} for block in blocks})
+    if stacks:
+        for quarters in (1, 2, 3):
+            blocks = (stack.block(index) for stack in stacks for index in range(stack.depth * quarters // 4))
+            yield replace(strategy, overrides={block: {"zero": 2} for block in blocks})

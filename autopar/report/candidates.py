@@ -43,7 +43,7 @@ def strategies(estimates: Sequence[Estimate]) -> Markup:
     ]
     if any(each.strategy.overrides for each in listed):
         parts.append(caption("ZeRO “3 (2 in 4)” is stage 3 with stage 2 in 4 overrides. Point at it to list them."))
-    if any(timetable(each.strategy).turns > 1 for each in listed):
+    if any(timetable(each.strategy).virtual_stages > 1 for each in listed):
         parts.append(caption("pp “4x2” is the interleaved schedule with 2 stages a rank. A plain number is 1F1B."))
     if rest := rows[_OPEN_ROWS:]:
         parts.append(tag("details", tag("summary", f"The next {len(rest)}"), table(_HEADER, rest, "figures rest")))
@@ -76,7 +76,9 @@ def _row(place: int, estimate: Estimate, largest_bytes: int) -> list[str]:
 
 def pipeline_label(strategy: Strategy) -> str:
     table = timetable(strategy)
-    return str(table.ranks) + (f"x{table.turns}" if table.turns > 1 else " gpipe" * (table.kind == "gpipe"))
+    if table.virtual_stages > 1:
+        return f"{table.ranks}x{table.virtual_stages}"
+    return f"{table.ranks} gpipe" if table.kind == "gpipe" else str(table.ranks)
 
 
 def _stages(strategy: Strategy) -> str:

@@ -48,9 +48,9 @@ def run_program(
         if (origin := facts(ops.operand(node)).origin) and origin.kind == "tensor":
             seen.outlets["update", origin.index] = tensors[origin.index]
     if is_cut:
-        parcels = [share(world, place, seen.outlets) for place in range(world.mesh.size("pp"))]
+        payloads = [share(world, place, seen.outlets) for place in range(world.mesh.size("pp"))]
         seen.outlets = {}
-        for outlet, value in (item for each in parcels for item in each.items()):
+        for outlet, value in (item for each in payloads for item in each.items()):
             seen.add(outlet, value)
     for index, parameter in enumerate(session.gradients.weights.parameters):
         if parameter.grad is not None:

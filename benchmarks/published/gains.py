@@ -4,22 +4,24 @@ The reports do not name every setting, so each line says which were assumed.
 """
 
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from autopar.cost_models.hardware import Cluster
-from autopar.planner.estimator import Estimate
+from autopar.planner.estimator import Estimate, Estimator
 from autopar.strategy import Strategy
 
-from .model import Shape, estimator_of
+from .model import Shape, workload_of
 
 _LENGTH, _BATCH = 1024, 8
+_workload = cache(workload_of)
 
 
 def _estimate(hidden: int, layers: int, cluster: Cluster, **fields: Any) -> Estimate:
     shape = Shape("gpt", hidden, hidden // 128, hidden // 128, 4 * hidden, 50304, flash=False)
     dp = cluster.devices // fields.get("tp", 1)
     strategy = Strategy(dp=dp, shard_size=dp, optimizer="adamw-fused", sequence_parallel=False)
-    return estimator_of(shape, layers, _LENGTH, cluster).estimate(replace(strategy, **fields), _BATCH)
+    return Estimator(_workload(shape, layers, _LENGTH), cluster).exactly(replace(strategy, **fields), _BATCH)
 
 
 def _report(subject: str, before: Estimate, after: Estimate, published: str) -> None:

@@ -144,12 +144,16 @@ class Resized(Workload):
         return Traced(replace(program, symbols=symbols), [Stack(stack.path, self._layers)], (embedding, *blocks, *rest))
 
 
+def workload_of(shape: Shape, layers: int, length: int) -> Workload:
+    with torch.device("meta"):
+        model = Transformer(shape, layers).bfloat16()
+        inputs = {name: torch.zeros(2, length, dtype=torch.long) for name in ("tokens", "targets")}
+    return Workload(model, inputs, on_gpu=True)
+
+
 @cache
 def _first_estimator(shape: Shape) -> Estimator:
-    with torch.device("meta"):
-        model = Transformer(shape, KEPT + 1).bfloat16()
-        inputs = {name: torch.zeros(2, 2048, dtype=torch.long) for name in ("tokens", "targets")}
-    return Estimator(Workload(model, inputs, on_gpu=True), Cluster.load("a100"))
+    return Estimator(workload_of(shape, KEPT + 1, 2048), Cluster.load("a100"))
 
 
 def estimator_of(

@@ -48,12 +48,10 @@ class Timing:
         self.views_of: dict[fx.Node, int] = program.bucketed_weights()
         """The parameter that each placeholder, or view of one, shows."""
         self.needed: dict[Phase, dict[int, int]] = {"forward": {}, "backward": {}}
-        self.released: dict[Phase, dict[int, int]] = {"forward": {}, "backward": {}}
         for position, node in enumerate(self.nodes):
             for source in node.all_input_nodes:
                 if source in self.views_of:
                     self.needed[facts(node).phase].setdefault(self.views_of[source], position)
-                    self.released[facts(node).phase][self.views_of[source]] = position
             if ops.is_view(node) and ops.operand(node) in self.views_of:
                 self.views_of[node] = self.views_of[ops.operand(node)]
         self.finished = {
@@ -68,14 +66,6 @@ class Timing:
 
     def ready(self, bucket: Bucket) -> int | None:
         return max((self.finished[each] for each in bucket.parameters if each in self.finished), default=None)
-
-    def last_use(self, phase: Phase, parameter: int) -> int:
-        return self.released[phase].get(parameter, 0)
-
-    def opened(self, bucket: Bucket) -> int:
-        """The position of the node that makes a bucket's first gradient."""
-        first = min((self.finished[each] for each in bucket.parameters if each in self.finished), default=None)
-        return self.span["backward"].start if first is None else first - 1
 
     def gathers(self, phase: Phase, schedule: Schedule, order: Sequence[int]) -> list[tuple[int, int]]:
         """The start and the wait of each gather: it starts when the one before it is needed."""

@@ -163,15 +163,10 @@ class _Writer:
     def sum_shared_gradients(self) -> None:
         """A rank's first stage does this for all of them, so that all ranks go through the weights in one order."""
         program = self.program
-        if program.cut is None or program.turn:
+        if program.cut is None or program.virtual_stage:
             return
         for index, parameter in enumerate(program.parameters):
-            if (
-                len(program.cut.homes[index]) > 1
-                and parameter.trainable
-                and program.holds(index)
-                and program.holders(index)[1:]
-            ):
+            if parameter.trainable and program.holds(index) and len(program.holders(index)) > 1:
                 self.builder.call(ops.sum_over_stages, (index,), Facts(None, "finish"), {"axis": "pp"})
 
     def exchange_weights(self, buckets: list[int]) -> None:

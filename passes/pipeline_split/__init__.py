@@ -10,14 +10,13 @@ Afterwards a stage reads only its own parameters, and all results leave from the
 from dataclasses import replace
 
 from autopar.cost_models.pipeline import message_seconds, pipeline_seconds
-from autopar.errors import CaptureError
+from autopar.errors import CaptureError, listed
 from autopar.ir import ops
 from autopar.ir.blocks import sections_of
 from autopar.ir.facts import facts, tensor_types
 from autopar.ir.listing import format_bytes, format_seconds
 from autopar.ir.pipeline import Cut
 from autopar.ir.program import Builder, Program
-from autopar.ir.verifier import verify_timetable
 from autopar.passes.context import Context
 from autopar.passes.declaration import compiler_pass
 from autopar.passes.pipeline_split.assignment import Assignment
@@ -40,7 +39,6 @@ def pipeline_split(program: Program, context: Context) -> Program:
             "would get its gradient. Move what computes it into the model, or detach it."
         )
     table, flow = timetable(context.strategy), Dataflow(program)
-    verify_timetable(table)
     cut = context.settled.cut or choose_cut(program, flow, table.stages, context.costs)
     assignment = follow_cut(program, flow, cut)
     if context.settled.cut is None:
@@ -62,8 +60,9 @@ def _sent_bytes(assignment: Assignment, context: Context) -> list[int]:
     """Per stage, in forward."""
     sent = [0] * assignment.count
     for node, route in assignment.routes.items():
-        for stage in route if facts(node).phase == "forward" else ():
-            sent[stage] += sum(context.costs.sizes(each.nbytes) for each in tensor_types(facts(node).value))
+        if facts(node).phase == "forward":
+            for stage in route:
+                sent[stage] += sum(context.costs.sizes(each.nbytes) for each in tensor_types(facts(node).value))
     return sent
 
 
@@ -81,11 +80,11 @@ def _record(assignment: Assignment, cut: Cut, context: Context) -> None:
     heaviest = max(map(sum, cut.seconds)) * table.stages / (sum(map(sum, cut.seconds)) or 1)
     context.record("stages", f"{table.stages}, the heaviest {heaviest:.2f} x the mean", *lines)
     if shared := [each.name for each, homes in zip(program.parameters, cut.homes, strict=True) if len(homes) > 1]:
-        context.record("on several stages", ", ".join(shared[:4]) + f" and {len(shared) - 4} more" * (len(shared) > 4))
+        context.record("on several stages", listed(shared))
     forward, backward = zip(*cut.seconds, strict=True)
     messages = [message_seconds(each, program.mesh, context.costs.cluster) for each in _sent_bytes(assignment, context)]
     priced = []
-    for kind in dict.fromkeys((table.kind, "gpipe", "1f1b" if table.turns == 1 else table.kind)):
+    for kind in dict.fromkeys((table.kind, "gpipe", "1f1b" if table.virtual_stages == 1 else table.kind)):
         other = replace(table, kind=kind)
         total = pipeline_seconds(other, forward, backward, messages)
         idle = 1 - table.micro_batches * (sum(forward) + sum(backward)) / (table.ranks * total)

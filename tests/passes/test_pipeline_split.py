@@ -11,10 +11,10 @@ from autopar.errors import VerifierError
 from autopar.ir import ops
 from autopar.ir.facts import facts
 from autopar.ir.pipeline import Task, Timetable
-from autopar.ir.verifier import verify_timetable
 from autopar.passes.pipeline_split.cutting import unit_seconds, units
 from autopar.passes.pipeline_split.dataflow import Dataflow
 from tests.passes.programs import after_passes, from_zoo, resolved, traced
+from tests.support.timetables import verify_timetable
 from tests.support.zoo import HIDDEN
 
 PLAIN = {"zero": 0, "sequence_parallel": False, "recompute": "none"}

@@ -34,10 +34,10 @@ def programs_by_rank(name, world_size, **fields):
     table, mesh = timetable(resolution.strategy), resolution.mesh
     programs = {rank: [] for rank in range(world_size)}
     for rank, stages in programs.items():
-        for turn in range(table.turns):
+        for turn in range(table.virtual_stages):
             first = programs[mesh.group("stage", rank)[0]]
             settled = replace(resolution.settled, schedule=first[turn].schedule if first[turn:] else None)
-            stages.append(resolution.run_for_group(replace(traced, turn=turn), rank, settled)[1][-1].program)
+            stages.append(resolution.run_for_group(replace(traced, virtual_stage=turn), rank, settled)[1][-1].program)
     return programs, table
 
 

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from autopar.runtime.comm.world import World
 
-Parcel: TypeAlias = dict[Any, Any]
+Payload: TypeAlias = dict[Any, Any]
 
 
 class _Label(NamedTuple):
@@ -17,7 +17,7 @@ class _Label(NamedTuple):
 
 
 class Delivery:
-    """One batch of sends and receives. Peers are places along the pipeline, and both ends list parcels in one order.
+    """One batch of sends and receives. Peers are places along the pipeline, and both ends list payloads in one order.
 
     Shapes and plain values go ahead between the hosts, because a stage cannot know which gradients the loss will send
     back, nor a size that depends on the data.
@@ -27,21 +27,21 @@ class Delivery:
         self._world, ranks = world, world.peers("pp")
         self._works: list[Any] = []
         self._transfers: list[dist.P2POp] = []
-        self.parcels: list[Parcel] = []
+        self.payloads: list[Payload] = []
         """One per source. Their tensors are filled once `wait` has returned."""
         with world.guard("talking to another pipeline stage"):
-            for place, parcel in outgoing:
-                tensors = {key: each for key, each in parcel.items() if isinstance(each, torch.Tensor)}
+            for place, payload in outgoing:
+                tensors = {key: each for key, each in payload.items() if isinstance(each, torch.Tensor)}
                 labels = {key: _Label(each.shape, each.dtype) for key, each in tensors.items()}
-                self._works += world.post({**parcel, **labels}, ranks[place])
+                self._works += world.post({**payload, **labels}, ranks[place])
                 for tensor in tensors.values():
                     self._add(dist.isend, tensor.detach().to(world.device).contiguous(), ranks[place])
             for place in sources:
-                self.parcels.append(parcel := world.fetch(ranks[place]))
-                for key, label in parcel.items():
+                self.payloads.append(payload := world.fetch(ranks[place]))
+                for key, label in payload.items():
                     if isinstance(label, _Label):
-                        parcel[key] = torch.empty(label.shape, dtype=label.dtype, device=world.device)
-                        self._add(dist.irecv, parcel[key], ranks[place])
+                        payload[key] = torch.empty(label.shape, dtype=label.dtype, device=world.device)
+                        self._add(dist.irecv, payload[key], ranks[place])
             if self._transfers:
                 self._works += dist.batch_isend_irecv(self._transfers)
 
@@ -50,17 +50,17 @@ class Delivery:
             as_bytes = tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
             self._transfers.append(dist.P2POp(op, as_bytes, self._world.members[rank], self._world.group("pp")))
 
-    def wait(self) -> list[Parcel]:
+    def wait(self) -> list[Payload]:
         with self._world.guard("waiting for another pipeline stage"):
             while self._works:
                 self._works.pop().wait()
         self._transfers.clear()
-        return self.parcels
+        return self.payloads
 
 
-def share(world: World, place: int, parcel: Parcel) -> Parcel:
-    """On every rank of the pipeline, the parcel of the one at `place`."""
+def share(world: World, place: int, payload: Payload) -> Payload:
+    """On every rank of the pipeline, the payload of the one at `place`."""
     if world.index("pp") != place:
         return Delivery(world, (), (place,)).wait()[0]
-    Delivery(world, [(each, parcel) for each in range(world.mesh.size("pp")) if each != place], ()).wait()
-    return parcel
+    Delivery(world, [(each, payload) for each in range(world.mesh.size("pp")) if each != place], ()).wait()
+    return payload

@@ -81,6 +81,18 @@ class World(Hosts):
             if dense is not tensor:
                 tensor.copy_(dense)
 
+    def raise_everywhere(self, activity: str, axis: Axis | None, failures: list[Exception], number: int = 0) -> int:
+        """If a rank along `axis` has failed, all raise. Returns the largest `number`, which travels for free."""
+
+        def repeat() -> None:
+            if failures:
+                raise failures[0]
+
+        largest, has_failed, _ = self.roll_call(activity, axis, numbers=(number, len(failures), 0))
+        if has_failed:
+            self.checked(activity, repeat, axis=axis)
+        return largest
+
     def _hear_of_failures(self, axis: Axis | None) -> None:
         """Inside `all_or_none`. A rank that has failed answers roll calls, but would never join a collective."""
         if self._open_blocks and axis is None:

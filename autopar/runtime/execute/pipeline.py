@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from autopar.ir.pipeline import Message, Task, Timetable
-from autopar.runtime.comm.messages import Delivery, Parcel, share
+from autopar.runtime.comm.messages import Delivery, Payload, share
 from autopar.runtime.execute.executable import Executable, Session
 from autopar.runtime.execute.micro_batches import MicroBatchLoop
 from autopar.runtime.execute.step import Step
@@ -34,7 +34,7 @@ class PipelineRun(MicroBatchLoop):
         super().__init__(session, timetable)
         self._micro_batches = micro_batches
         self._delivery: Delivery | None = None
-        self._outgoing: dict[Message, Parcel] = {}
+        self._outgoing: dict[Message, Payload] = {}
         self._incoming: dict[Task, tuple[Delivery, int]] = {}
         self._pending: dict[Task, tuple[Step, dict[Any, Any], dict[int, torch.Tensor]]] = {}
         """Per backward that has yet to run, its forward's step and saved values, and its tangents."""
@@ -56,7 +56,7 @@ class PipelineRun(MicroBatchLoop):
         delivery = self._delivery = Delivery(self._world, leaving, [each.sender.stage % ranks for each in arriving])
         self._incoming |= {each.receiver: (delivery, position) for position, each in enumerate(arriving)}
 
-    def _received(self, task: Task) -> Parcel:
+    def _received(self, task: Task) -> Payload:
         if task not in self._incoming:
             return {}
         delivery, position = self._incoming.pop(task)

@@ -22,7 +22,7 @@ from autopar.runtime.execute.executable import Session
 from autopar.runtime.offload.store import Store
 from autopar.runtime.optimizer.layout import Layout, localise
 from autopar.runtime.optimizer.probe import check_closure, check_in_turns, held_by, is_stock, stand_in
-from autopar.runtime.optimizer.rounds import Guest, Round, in_rounds
+from autopar.runtime.optimizer.rounds import Member, Round, in_rounds
 from autopar.runtime.optimizer.state_dict import ACTIVITY, STAMP, WAY_OUT, adopt_per_rank_state, gather_state_dict
 from autopar.runtime.optimizer.step import StepInTurns
 from autopar.runtime.optimizer.twins import is_twin, twin_of
@@ -260,15 +260,15 @@ def _take_turns(
 def _rounds(optimizer: Optimizer, tracked: _Tracked, sessions: list[Session]) -> list[Round]:
     traits, rounds = tracked.layout.traits, []
     for session in sessions:
-        weights, guests = session.gradients.weights, []
+        weights, members = session.gradients.weights, []
         for swap in tracked.swaps:
             moves = swap.gradient is not None or traits.moves_without_gradient
             if swap.session is session and swap.placement.owner and moves and weights.ownership[swap.index].is_here:
                 gradient = None if swap.gradient is None else local_part(swap.gradient, weights.ownership[swap.index])
-                guests.append(Guest(swap.index, swap.placement, swap.piece, gradient))
-        if guests:
+                members.append(Member(swap.index, swap.placement, swap.piece, gradient))
+        if members:
             weights.flush()
-            teams = in_rounds(weights, guests) if traits.takes_turns else [guests]
+            teams = in_rounds(weights, members) if traits.takes_turns else [members]
             rounds += [Round(optimizer, weights, team) for team in teams]
     return rounds
 

@@ -17,8 +17,8 @@ from autopar.runtime.state.weights import Weights
 
 
 @dataclass(frozen=True)
-class Guest:
-    """A parameter that visits its owner for the step."""
+class Member:
+    """A parameter that is made whole on its owner for the step."""
 
     index: int
     placement: Placement
@@ -28,41 +28,41 @@ class Guest:
     """This rank's part."""
 
 
-def in_rounds(weights: Weights, guests: Sequence[Guest]) -> list[list[Guest]]:
-    """Each guest goes to the first round in which its owner has room, and so has the rank that stores all of it."""
-    sizes = {guest.index: weights.described[guest.index].nbytes for guest in guests}
+def in_rounds(weights: Weights, members: Sequence[Member]) -> list[list[Member]]:
+    """Each member goes to the first round in which its owner has room, and so has the rank that stores all of it."""
+    sizes = {member.index: weights.described[member.index].nbytes for member in members}
     owned_bytes = Counter[Hashable]()
-    for guest in guests:
-        owned_bytes[guest.placement.owner] += sizes[guest.index]
+    for member in members:
+        owned_bytes[member.placement.owner] += sizes[member.index]
     limit_bytes = round_bytes(max(owned_bytes.values(), default=0), max(sizes.values(), default=0))
-    rounds: list[tuple[list[Guest], Counter[Hashable]]] = []
-    for guest in guests:
-        bucket = weights.partition.places[guest.index][0].bucket
-        needs: dict[Hashable, int] = {guest.placement.owner: sizes[guest.index]}
+    rounds: list[tuple[list[Member], Counter[Hashable]]] = []
+    for member in members:
+        bucket = weights.partition.places[member.index][0].bucket
+        needs: dict[Hashable, int] = {member.placement.owner: sizes[member.index]}
         if bucket.is_sharded and bucket.owner is not None:
-            needs[bucket.owner] = sizes[guest.index] // weights.world.mesh.size("tp")
-        for members, used in rounds:
+            needs[bucket.owner] = sizes[member.index] // weights.world.mesh.size("tp")
+        for team, used in rounds:
             if all(used[rank] + nbytes <= limit_bytes for rank, nbytes in needs.items()):
-                members.append(guest)
+                team.append(member)
                 used.update(needs)
                 break
         else:
-            rounds.append(([guest], Counter(needs)))
-    return [members for members, _ in rounds]
+            rounds.append(([member], Counter(needs)))
+    return [team for team, _ in rounds]
 
 
 class Round:
     """Parameters that are whole at the same time. All ranks of a pipeline stage enter and leave it together."""
 
-    def __init__(self, optimizer: Optimizer, weights: Weights, guests: Sequence[Guest]) -> None:
-        self._optimizer, self._weights, self._guests = optimizer, weights, guests
-        self._owners = {guest.index: guest.placement.owner for guest in guests}
-        self._gradients = {guest.index: guest.gradient for guest in guests if guest.gradient is not None}
-        self._hosted = [guest for guest in guests if guest.placement.is_here]
+    def __init__(self, optimizer: Optimizer, weights: Weights, members: Sequence[Member]) -> None:
+        self._optimizer, self._weights = optimizer, weights
+        self._owners = {member.index: member.placement.owner for member in members}
+        self._gradients = {member.index: member.gradient for member in members if member.gradient is not None}
+        self._hosted = [member for member in members if member.placement.is_here]
         self._earlier_data: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._states: list[PagedState] = []
         self.world = weights.world
-        self.shown = [guest.shown for guest in self._hosted]
+        self.shown = [member.shown for member in self._hosted]
 
     @torch.no_grad()
     def enter(self) -> None:
@@ -72,12 +72,12 @@ class Round:
         sharded = (index for index in self._owners if isinstance(weights.parameters[index], ShardedTensor))
         values = collect(weights, self._owners, {index: weights.owned(index) for index in sharded})
         gradients = collect(weights, self._owners, self._gradients)
-        for guest in self._hosted:
-            shown = guest.shown
+        for member in self._hosted:
+            shown = member.shown
             self._earlier_data.append((shown, shown.data))
-            shown.data = values[guest.index] if guest.index in values else shown.data.to(self.world.device)
-            shown.grad = gradients.get(guest.index)
-            if store := weights.store_of(weights.partition.places[guest.index][0].bucket):
+            shown.data = values[member.index] if member.index in values else shown.data.to(self.world.device)
+            shown.grad = gradients.get(member.index)
+            if store := weights.store_of(weights.partition.places[member.index][0].bucket):
                 self._states.append(PagedState(self._optimizer, shown, store))
         for state in self._states:
             state.enter()
@@ -90,8 +90,8 @@ class Round:
     def leave(self) -> None:
         weights = self._weights
         self.world.roll_call("handing out the weights that an optimizer has updated", "stage")
-        values = {guest.index: guest.shown.data for guest in self._hosted}
-        gradients = {guest.index: _gradient(guest.shown) for guest in self._hosted if guest.gradient is not None}
+        values = {member.index: member.shown.data for member in self._hosted}
+        gradients = {member.index: _gradient(member.shown) for member in self._hosted if member.gradient is not None}
         self.abandon()
         distribute(weights, self._owners, values, {index: weights.owned(index) for index in self._owners})
         del values

@@ -5,7 +5,6 @@ attributes: a call that arrives on the twin, such as `super().step()`, comes fro
 """
 
 import weakref
-from functools import cache
 
 from torch.optim import Optimizer
 
@@ -13,7 +12,7 @@ _TWINS: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionar
 
 
 def twin_of(optimizer: Optimizer) -> Optimizer:
-    twin: Optimizer = object.__new__(_without_finaliser(type(optimizer)))
+    twin: Optimizer = object.__new__(_without_finaliser(optimizer.__class__))
     twin.__dict__ = vars(optimizer)
     _TWINS[id(twin)] = twin
     return twin
@@ -23,7 +22,6 @@ def is_twin(optimizer: Optimizer) -> bool:
     return id(optimizer) in _TWINS
 
 
-@cache
 def _without_finaliser(kind: type) -> type:
     """A twin that is freed must not release what the optimizer goes on using."""
     return type(kind.__name__, (kind,), {"__del__": lambda self: None}) if hasattr(kind, "__del__") else kind

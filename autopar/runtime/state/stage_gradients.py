@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 import torch
 
-from autopar.runtime.comm.messages import Delivery, Parcel
+from autopar.runtime.comm.messages import Delivery, Payload
 from autopar.runtime.state.gradients import Gradients
 
 
@@ -27,7 +27,7 @@ def mark_those_elsewhere(gradients: Gradients) -> None:
 def sum_over_stages(gradients: Gradients, index: int) -> None:
     """The first holder adds the terms and hands the sum back, so that all get the same bits."""
     world, (first, *others) = gradients.world, gradients.weights.ownership[index].holders
-    own: Parcel = dict(zip(("term", "unreduced"), gradients.earlier(index) or (), strict=False))
+    own: Payload = dict(zip(("term", "unreduced"), gradients.earlier(index) or (), strict=False))
     if own:
         own["term"] = own["term"].to(world.device)
     if world.index("pp") == first:

@@ -79,9 +79,10 @@ class Weights:
 
     def release(self, segment: Segment) -> None:
         """After an offloaded segment was read or edited in its store."""
-        for flats in (self._flats, self._working) if segment.offload else ():
-            if id(segment) in flats:
-                release(flats[id(segment)])
+        if segment.offload:
+            for flats in (self._flats, self._working):
+                if id(segment) in flats:
+                    release(flats[id(segment)])
 
     def flush(self) -> None:
         """Let the host read what was evicted or is still arriving."""
@@ -240,9 +241,10 @@ class Weights:
             self.copy_if_displaced(bucket, transfer.wait(self.world))
 
     def copy_if_displaced(self, bucket: Bucket, flat: torch.Tensor) -> None:
-        for slot in bucket.slots if self._displaced(bucket) else ():
-            local = self.local(slot.parameter)
-            local.data.copy_(flat[slot.start : slot.stop].view(local.shape))
+        if self._displaced(bucket):
+            for slot in bucket.slots:
+                local = self.local(slot.parameter)
+                local.data.copy_(flat[slot.start : slot.stop].view(local.shape))
 
     def touch(self, changed: Iterable[int]) -> None:
         for index in changed:
