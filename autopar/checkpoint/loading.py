@@ -97,7 +97,7 @@ class _Load:
             section, kind = ("objects", "stateful object") if name in self._objects else ("values", "plain value")
             if name not in saved[section]:
                 raise CheckpointError(
-                    f"{self._where} has no {kind} {name!r}; of those it has {arguments.listed(sorted(saved[section]))}. "
+                    f"{self._where} has no {kind} {name!r}; it has {arguments.listed(sorted(saved[section]))}. "
                     "Leave it out of extra."
                 )
 
