@@ -25,9 +25,9 @@ def compare(fields, folder):
     """A budget is given as a multiple of the peak without one."""
     fields = dict(fields)
     if share := fields.pop("memory_budget", None):
-        fields["memory_budget"] = int(share * autopar.estimate(Deep(5), fields, tokens(), cluster="2xa100").peak_bytes)
-    plan = autopar.estimate(Deep(5), fields, tokens(), cluster="2xa100")
-    model = autopar.compile(Deep(5), fields, example_inputs=tokens(), cluster="2xa100", dump_dir=folder)
+        fields["memory_budget"] = int(share * autopar.estimate(Deep(5), fields, tokens(), cluster="2xcpu").peak_bytes)
+    plan = autopar.estimate(Deep(5), fields, tokens(), cluster="2xcpu")
+    model = autopar.compile(Deep(5), fields, example_inputs=tokens(), cluster="2xcpu", dump_dir=folder)
     prediction = model._engine.explanation.prediction
     assert (prediction.step_seconds, prediction.peak_bytes) == (pytest.approx(plan.step_seconds), plan.peak_bytes)
     seconds, peak = format_seconds(plan.step_seconds), format_bytes(plan.peak_bytes)

@@ -2,7 +2,6 @@
 
 import zlib
 from collections.abc import Sequence
-from functools import cache
 
 import torch
 
@@ -10,7 +9,7 @@ from autopar.errors import OutOfStepError
 from autopar.ir.mesh import Axis
 from autopar.runtime.comm.world import World
 
-_LONGEST_CHUNK = 2**18
+_LONGEST_CHUNK = 2**16
 
 
 def require_same_batch(
@@ -48,17 +47,14 @@ def _checksum(tensor: torch.Tensor) -> torch.Tensor:
     words = tensor.detach().resolve_conj().resolve_neg().clone(memory_format=torch.contiguous_format).view(-1)
     if not words.numel():
         return torch.zeros((), dtype=torch.int64, device=tensor.device)
-    # The weights stay in memory, so they are no larger than the tensor needs.
-    length = min(max(2**6, 2 ** words.numel().bit_length() // 2**3), _LONGEST_CHUNK)
-    weights = _weights(tensor.device, length)
+    weights = _weights(tensor.device, length := min(words.view(word).numel(), _LONGEST_CHUNK))
     total = weights.new_zeros(())
     for chunk in words.view(word).split(length):
         total = total * weights[-1] + (chunk * weights[: len(chunk)]).sum()
     return total
 
 
-@cache
 def _weights(device: torch.device, length: int) -> torch.Tensor:
-    """Odd, so that no change of a single word goes unseen."""
-    generator = torch.Generator().manual_seed(0)
-    return (torch.randint(2**62, (length + 1,), generator=generator, device="cpu") * 2 + 1).to(device)
+    """A hash of each position. They are odd, so that no change of a single word goes unseen."""
+    weights = torch.arange(1, length + 2, device=device).mul_(0x2545F4914F6CDD1D)
+    return weights.bitwise_xor_(weights >> 31).mul_(0x5851F42D4C957F2D).bitwise_or_(1)

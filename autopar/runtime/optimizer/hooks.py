@@ -198,7 +198,8 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any
         args, kwargs = (args[:1], kwargs | {"closure": closure})
     for session in sessions:
         session.gradients.settle(before_step=True)
-    args = (twin_of(optimizer), *args[1:])
+    args, tracked.swaps = (twin_of(optimizer), *args[1:]), []
+    weakref.finalize(args[0], _after_raising, optimizer, tracked, tracked.swaps).atexit = False
     try:
         _swap_in(optimizer, tracked)
         if not tracked.layout.traits.takes_turns and not offloaded:
@@ -211,6 +212,12 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any
         _swap_back(optimizer, tracked)
         raise
     return args, kwargs
+
+
+def _after_raising(optimizer: Optimizer, tracked: _Tracked, swaps: list[_Swap]) -> None:
+    """Torch runs no hook when a step raises, but the step's twin goes once the error has been handled."""
+    if tracked.swaps is swaps:
+        _swap_back(optimizer, tracked)
 
 
 def _store(weights: Weights, index: int) -> Store | None:

@@ -183,8 +183,8 @@ def test_optimizer_made_before_compile_is_refused_when_weights_are_sharded(ranks
 
 class SparesSome(SignSgd):
     def __init__(self, parameters):
-        super().__init__(parameters := list(parameters))
-        self.spared = {id(each) for each in parameters if each.ndim == 1}
+        super().__init__(parameters)
+        self.spared = {id(each) for each in self.param_groups[0]["params"] if each.ndim == 1}
 
 
 class NoisyWhenLarge(SignSgd):
