@@ -24,6 +24,7 @@ PARTITIONS = ("auto", "construction", "use", "greedy", "even")
 RECOMPUTE = ("auto", "none", "selective", "full")
 PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
 COMPILERS = ("eager", "inductor")
+CAPTURES = ("auto", "graph", "eager")
 SCHEDULES = ("1f1b", "gpipe", "interleaved")
 OFFLOAD = ("cpu", "disk")
 _OVERRIDABLE: dict[str, Collection[Any]] = {
@@ -75,6 +76,8 @@ class Strategy:
     """Stages per rank under the interleaved schedule, by default 2."""
     compiler: str = "eager"
     """`"inductor"` fuses what lies between the matrix products and the collectives."""
+    capture: str = "auto"
+    """`"auto"` runs a call eagerly where no graph can stand for it, `"graph"` refuses it, `"eager"` never traces."""
     overrides: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, hash=False)
     """From an `fnmatch` pattern on module names to that module's `zero`, `recompute`, `offload` or `tp`. The last
     match wins."""
@@ -124,6 +127,12 @@ class Strategy:
             self._require("offload_dir", isinstance(folder, str) and folder != "" and "\0" not in folder, "a path")
             self._require("offload_dir", "disk" in offload_tiers(self), "it with offload='disk'")
             object.__setattr__(self, "offload_dir", folder)
+        self._require_one_of("capture", CAPTURES)
+        if self.capture == "eager":
+            recomputes = {self.recompute, *(each.get("recompute", "auto") for each in self.overrides.values())}
+            of_graphs = {"recompute": not recomputes <= {"auto", "none"}, "compiler": self.compiler != "eager"}
+            for name in [*_splitting_fields(self), *(name for name, is_set in of_graphs.items() if is_set)]:
+                raise StrategyError(f"{name} works on a graph, and capture='eager' makes none. Leave out one of them.")
 
     @classmethod
     def from_deepspeed(cls, path: str | os.PathLike[str] | Mapping[str, Any]) -> Self:
@@ -171,6 +180,18 @@ class Planned(Protocol):
 
     @property
     def strategy(self) -> Strategy: ...
+
+
+def _splitting_fields(strategy: Strategy) -> list[str]:
+    needs = {"tp": strategy.tp > 1, "pp": strategy.pp > 1, "partition": strategy.partition == "use"}
+    return [name for name, is_set in needs.items() if is_set]
+
+
+def graph_needed_by(strategy: Strategy) -> str:
+    """Why no call may run eagerly, as a sentence. Empty if one may."""
+    for name in (*_splitting_fields(strategy), *(["capture"] if strategy.capture == "graph" else [])):
+        return f"{name}={getattr(strategy, name)!r} needs a graph. Without that setting, such a call runs eagerly."
+    return ""
 
 
 def compute_dtype(strategy: Strategy) -> torch.dtype | None:

@@ -58,6 +58,9 @@ without_dispatch_modes = _disable_current_modes
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 guards_are_suppressed = ShapeEnv._suppress_guards_tls
 is_profiling = torch._C._autograd._profiler_enabled
+MODULE_ENTRY = torch.nn.Module._wrapped_call_impl.__code__
+is_plain_backward = torch.autograd._is_checkpoint_valid
+"""Whether the running backward adds to `.grad` of all that it reaches."""
 CAUSAL_MASK_CHECK = _detect_is_causal_mask.__code__
 
 
@@ -73,14 +76,26 @@ class PythonReferenceAnalysis(reference.PythonReferenceAnalysis):
         return _apply(round, a)
 
     @staticmethod
+    def floor_to_int(x: Any, dtype: torch.dtype) -> Any:
+        return _apply(math.floor, x)
+
+    @staticmethod
+    def ceil_to_int(x: Any, dtype: torch.dtype) -> Any:
+        return _apply(math.ceil, x)
+
+    @staticmethod
+    def round_decimal(a: Any, b: int) -> Any:
+        return _apply(round, a, b)
+
+    @staticmethod
     def int_truediv(a: Any, b: Any) -> Any:
         return a / b
 
 
-def _apply(function: Callable[[Any], int], value: Any) -> Any:
+def _apply(function: Callable[..., Any], value: Any, *more: int) -> Any:
     if isinstance(value, torch.fx.Proxy):
-        return value.tracer.create_proxy("call_function", function, (value,), {})
-    return function(value)
+        return value.tracer.create_proxy("call_function", function, (value, *more), {})
+    return function(value, *more)
 
 
 def fake_mode(shape_env: ShapeEnv) -> FakeTensorMode:
@@ -119,6 +134,17 @@ def outside_tracing() -> Iterator[None]:
     """Compute with real tensors in the middle of a trace."""
     with _disable_current_modes(), no_python_dispatcher(), torch._C.DisableTorchFunction(), torch.no_grad():
         yield
+
+
+@contextmanager
+def outside_recording(mode: FakeTensorMode) -> Iterator[None]:
+    """Make fake tensors in the middle of a trace, which no other mode sees."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction(), mode:
+        yield
+
+
+def is_being_traced() -> bool:
+    return type(torch.compiler._is_compiling_flag) is not bool
 
 
 class AskingShapeEnv(ShapeEnv):
@@ -189,12 +215,40 @@ def accumulator(leaf: torch.Tensor) -> Any:
     return output.grad_fn.next_functions[0][0]
 
 
-def will_accumulate(leaf: torch.Tensor) -> bool | None:
-    """Whether the running backward updates `leaf.grad`; None if `torch.autograd.grad` asked for that gradient."""
+def will_run(node: Any) -> bool | None:
+    """Whether the running backward gets to an accumulator; None if `torch.autograd.grad` asked for its gradient."""
     try:
-        return torch._C._will_engine_execute_node(accumulator(leaf))  # type: ignore[attr-defined]
+        return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
     except RuntimeError:
         return None
+
+
+def will_accumulate(leaf: torch.Tensor) -> bool | None:
+    return will_run(accumulator(leaf))
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def saving_hooks() -> tuple[Callable[[Any], Any], Callable[[Any], Any]] | None:
+    """Those that `saved_tensors_hooks` has set."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)  # type: ignore[attr-defined]
+
+
+def redirect_calls(module: torch.nn.Module, to: Callable[..., Any]) -> None:
+    """As `Module.compile` does. Copies and pickles of the module go without."""
+    if module._compiled_call_impl is None:
+        module._compiled_call_impl = to
+
+
+def own_call(module: torch.nn.Module) -> Callable[..., Any]:
+    """What calling the module does without `redirect_calls`."""
+    return module._call_impl
 
 
 def wrapper_tensor(cls: type, shape: Any, dtype: torch.dtype, device: torch.device) -> Any:
@@ -304,3 +358,14 @@ def edit_count(tensor: torch.Tensor | None) -> int:
 
 def gradient_hooks(tensor: torch.Tensor) -> int:
     return len(tensor._backward_hooks or ()) + len(tensor._post_accumulate_grad_hooks or ())
+
+
+def post_accumulate_hooks(tensor: torch.Tensor) -> list[Callable[[torch.Tensor], None]]:
+    return list((tensor._post_accumulate_grad_hooks or {}).values())
+
+
+def divert_hooks(tensor: torch.Tensor, instead: Callable[[Any], None]) -> dict[int, Callable[[Any], Any]]:
+    """From now on `register_hook` only fills the dict that is returned, and autograd calls `instead`."""
+    tensor.register_hook(instead)
+    hooks = tensor._backward_hooks = OrderedDict()
+    return hooks

@@ -22,12 +22,10 @@ import torch
 from autopar.capture.recorder import Recorder
 from autopar.capture.user_code import is_model_code
 from autopar.capture.value_guards import Choices, ValueGuards, evaluate, run_together
-from autopar.errors import CaptureError
 from autopar.torch_private import outside_tracing
 
 _OPS_BEFORE_A_RAISE = 16
 """Enough to put an error's message together."""
-_MESSENGERS = ("autopar.", "torch.fx.experimental.sym_node")
 Findings: TypeAlias = dict[tuple[Hashable, bool], bool]
 """Per place in the code and answer, whether the model then raises."""
 
@@ -58,8 +56,6 @@ class Branches:
         self._answers: dict[sympy.Basic, Any] = {}
         self._conditions: list[tuple[int, sympy.Basic]] = []
         self._checked: set[sympy.Basic] = set()
-        self._refused = ""
-        """The first line of the model that asked what could not be answered."""
         self._exploring: tuple[Hashable, bool] | None = None
 
     def guards(self) -> ValueGuards:
@@ -74,8 +70,6 @@ class Branches:
         """The value of an expression that depends on data, or None if no graph can stand for the answer."""
         if expression not in self._answers:
             self._answers[expression] = self._decide(expression) if kind is bool else self._fix(expression, kind)
-        if self._answers[expression] is None:
-            self._refused = self._refused or _asking_line()
         return self._answers[expression]
 
     def _fix(self, expression: sympy.Basic, kind: type) -> int | None:
@@ -145,11 +139,6 @@ class Branches:
         if self._exploring:
             self._findings[self._exploring] = raises
             raise Explored
-        if self._refused:
-            raise CaptureError(
-                f"The model reads a tensor's value at {self._refused} and catches the error that a trace gives there, "
-                "so a graph would freeze its fallback. Compute with the tensor itself, or use tensor.item()."
-            )
 
 
 def _condition(expression: sympy.Basic, answer: bool | int) -> sympy.Basic:
@@ -158,20 +147,10 @@ def _condition(expression: sympy.Basic, answer: bool | int) -> sympy.Basic:
     return sympy.Eq(expression, answer)
 
 
-def _asking_line() -> str:
-    """Empty if torch's own code asks, which has right fallbacks."""
-    for frame, line in traceback.walk_stack(sys._getframe()):
-        if is_model_code(frame.f_code.co_filename):
-            return f"{frame.f_code.co_filename}:{line}"
-        if not frame.f_globals["__name__"].startswith(_MESSENGERS) and frame.f_globals["__name__"] != "torch":
-            break
-    return ""
-
-
 def _place() -> Hashable:
     """The same for each of a model's repeated blocks, and wherever the model is called from."""
     stack = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    frames = takewhile(lambda each: each.f_globals.get("__name__") != "autopar.capture.trace", stack)
+    frames = takewhile(lambda each: each.f_globals.get("__name__") != "autopar.capture.attempt", stack)
     return tuple((each.f_code, each.f_lasti) for each in frames if is_model_code(each.f_code.co_filename))
 
 

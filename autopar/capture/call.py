@@ -1,26 +1,26 @@
 """One call of a model, taken apart into tensors and everything else."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from autopar.capture.nesting import Leaves, Nesting, flatten, is_attention_cache
-from autopar.capture.python_state import PythonState
+from autopar.capture.nesting import SCALARS, Leaves, Nesting, flatten, is_attention_cache
 from autopar.errors import AutoparError, CaptureError
 from autopar.torch_private import memory_format_of, pytree
 
 
 @dataclass(frozen=True)
 class Call:
+    model: torch.nn.Module
+    given: tuple[tuple[Any, ...], dict[str, Any]]
     arguments: Nesting
-    state: PythonState
     parameters: list[torch.nn.Parameter]
     tensors: list[torch.Tensor]
-    """The arguments' tensors, then the state's other than parameters."""
-    argument_count: int
-    key: tuple[Any, ...]
-    """Everything that a trace depends on, except the sizes of `tensors`."""
+    """Those among the arguments."""
+    key: dict[str, Any]
+    """What any trace depends on besides the arguments and the sizes, under the words that tell of a change."""
 
     @property
     def shapes(self) -> tuple[torch.Size, ...]:
@@ -28,31 +28,38 @@ class Call:
 
 
 def describe_call(
-    state: PythonState, parameters: list[torch.nn.Parameter], args: tuple[Any, ...], kwargs: dict[str, Any]
+    model: torch.nn.Module,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    parameters: list[torch.nn.Parameter] | None = None,
 ) -> Call:
-    leaves = Leaves()
+    leaves, parameters = Leaves(), list(model.parameters()) if parameters is None else parameters
     arguments = flatten((args, kwargs), leaves, _refuse_caches)
-    argument_count = len(leaves.values)
-    owned = set(map(id, parameters))
-    places = [leaves.add(tensor) for tensor in state.tensors.values if id(tensor) not in owned]
     tensors = leaves.values
-    if any(tensor.layout is not torch.strided or tensor.is_nested for tensor in tensors):
-        raise CaptureError("Sparse and nested tensors cannot be traced. Pass dense tensors, with a mask if needed.")
+    require_dense(tensors)
     autocast = [(each, torch.get_autocast_dtype(each)) for each in ("cpu", "cuda") if torch.is_autocast_enabled(each)]
-    key = (
-        torch.is_grad_enabled(),
-        autocast,
-        torch.get_default_dtype(),
-        [
-            (tensor.dtype, tensor.device, tensor.ndim, tensor.requires_grad, memory_format_of(tensor))
-            for tensor in tensors
-        ],
-        [parameter.requires_grad for parameter in parameters],
-        places,
-        arguments,
-        state.key,
-    )
-    return Call(arguments, state, parameters, tensors, argument_count, key)
+    key = {
+        "the grad mode": torch.is_grad_enabled(),
+        "autocast or the default dtype": (autocast, torch.get_default_dtype()),
+        "which parameters are trained": [parameter.requires_grad for parameter in parameters],
+        "the kind of an input": list(map(_kind_of, tensors)),
+    }
+    return Call(model, (args, kwargs), arguments, parameters, tensors, key)
+
+
+def _kind_of(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.dtype, tensor.device, tensor.ndim, tensor.requires_grad, memory_format_of(tensor), tags_of(tensor)
+
+
+def tags_of(tensor: torch.Tensor) -> dict[str, Any]:
+    """The numbers and texts that were set on a plain tensor as attributes."""
+    entries = vars(tensor) if type(tensor) is torch.Tensor else {}
+    return {name: value for name, value in entries.items() if isinstance(value, SCALARS)}
+
+
+def require_dense(tensors: Sequence[torch.Tensor]) -> None:
+    if any(tensor.layout is not torch.strided or tensor.is_nested for tensor in tensors):
+        raise CaptureError("The model is given a sparse or nested tensor, and a graph takes dense ones only.")
 
 
 def on_device(values: Any, device: torch.device) -> Any:
@@ -77,7 +84,4 @@ def split_example(example_inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]
 
 def _refuse_caches(value: Any) -> None:
     if is_attention_cache(value):
-        raise CaptureError(
-            "A key-value cache grows in place, which a static graph cannot do. Call the compiled model without "
-            "past_key_values, and use model.generate(...) to decode."
-        )
+        raise CaptureError("The model is given a key-value cache, which grows in place as no graph can.")

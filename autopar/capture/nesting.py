@@ -3,7 +3,7 @@
 import enum
 import types
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -23,6 +23,13 @@ class Leaf:
 
 
 @dataclass(frozen=True)
+class Known:
+    """An object that exists before the call, and may be another one in each."""
+
+    index: int
+
+
+@dataclass(frozen=True)
 class Constant:
     kind: type
     """Keeps 1, 1.0 and True apart."""
@@ -38,7 +45,7 @@ class Container:
     """The children's, where rebuilding would leave some out and so shift the integer indices of a `ModelOutput`."""
 
 
-Nesting: TypeAlias = Leaf | Constant | Container
+Nesting: TypeAlias = Leaf | Known | Constant | Container
 DROPPED = Constant(type(None), None)
 """Stands for an object that a graph cannot return. It keeps its place in a mapping that leaves out `None`."""
 
@@ -49,6 +56,9 @@ class Leaves:
     def __init__(self) -> None:
         self.values: list[Any] = []
         self._indices: dict[int, int] = {}
+
+    def index(self, value: Any) -> int | None:
+        return self._indices.get(id(value))
 
     def add(self, value: Any) -> int:
         index = self._indices.setdefault(id(value), len(self.values))
@@ -61,30 +71,35 @@ def is_attention_cache(value: Any) -> bool:
     return any(cls.__name__ == "Cache" and cls.__module__.startswith("transformers") for cls in type(value).__mro__)
 
 
+def take_apart(value: Any) -> tuple[list[Any], Any] | None:
+    """An object's parts and its `Container.tree`. None if it has none."""
+    children, tree = pytree.tree_flatten(value, is_leaf=lambda each: each is not value)
+    if not tree.is_leaf():
+        return children, tree
+    try:
+        recipe = value.__reduce_ex__(4)
+    except TypeError:
+        return None
+    if isinstance(recipe, str):
+        return None
+    build, arguments, state, items, entries = (*recipe, None, None, None)[:5]
+    return [build, arguments, state, list(items or ()), list(entries or ())], None
+
+
 def flatten(value: Any, leaves: Leaves, special: Callable[[Any], Nesting | None]) -> Nesting:
     """The structure of `value`, its tensors added to `leaves`. `special` may take over any object on the way."""
-    if isinstance(value, _LEAVES):
-        return Leaf(leaves.add(value))
-    if isinstance(value, SCALARS + _OPAQUE):
-        return Constant(type(value), value)
     if (nesting := special(value)) is not None:
         return nesting
-    children, tree = pytree.tree_flatten(value, is_leaf=lambda each: each is not value)
-    if tree.is_leaf():
-        try:
-            recipe = value.__reduce_ex__(4)
-        except TypeError:
-            recipe = ""
-        if isinstance(recipe, str):
-            return Constant(type(value), value)
-        build, arguments, state, items, entries = (*recipe, None, None, None)[:5]
-        children, tree = [build, arguments, state, list(items or ()), list(entries or ())], None  # type: ignore[assignment]
+    if isinstance(value, _LEAVES):
+        return Leaf(leaves.add(value))
+    if isinstance(value, SCALARS + _OPAQUE) or (parts := take_apart(value)) is None:
+        return Constant(type(value), value)
+    children, tree = parts
     try:
         nested = tuple(flatten(child, leaves, special) for child in children)
     except RecursionError:
         raise CaptureError(
-            f"A {type(value).__name__} among the model's arguments or results refers to itself. "
-            "Pass tensors in tuples, lists, dicts or dataclasses."
+            f"A {type(value).__name__} among the model's arguments or results refers to itself."
         ) from None
     keeps_places = isinstance(value, OrderedDict) and tree is not None and any(each is DROPPED for each in nested)
     return Container(tree, nested, tuple(value) if keeps_places else ())
@@ -94,12 +109,25 @@ def has_leaves(nesting: Nesting) -> bool:
     return isinstance(nesting, Leaf) or (isinstance(nesting, Container) and any(map(has_leaves, nesting.children)))
 
 
-def unflatten(nesting: Nesting, leaves: Sequence[Any]) -> Any:
+def leaves_in(nesting: Nesting) -> Iterator[int]:
+    if isinstance(nesting, Leaf):
+        yield nesting.index
+    elif isinstance(nesting, Container):
+        for child in nesting.children:
+            yield from leaves_in(child)
+
+
+def unflatten(nesting: Nesting, leaves: Sequence[Any], known: Sequence[Any] = ()) -> Any:
     if isinstance(nesting, Leaf):
         return leaves[nesting.index]
     if isinstance(nesting, Constant):
         return nesting.value
-    children = [unflatten(child, leaves) for child in nesting.children]
+    if isinstance(nesting, Known):
+        return known[nesting.index]
+    return put_together(nesting, [unflatten(child, leaves, known) for child in nesting.children])
+
+
+def put_together(nesting: Container, children: list[Any]) -> Any:
     if nesting.tree is not None:
         value = pytree.tree_unflatten(children, nesting.tree)
         for key, child in zip(nesting.keys, children, strict=False):

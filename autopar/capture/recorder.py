@@ -3,7 +3,7 @@
 import sys
 import traceback
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from types import FrameType
@@ -15,9 +15,11 @@ from torch import nn
 from autopar.capture.fake_ops import DEVICE, FakeOps
 from autopar.capture.known_values import KnownValues
 from autopar.capture.readable import as_fakes, conceal, reveal
+from autopar.capture.state.frames import unwatched
 from autopar.capture.tape import Record, Tape, leaves_of, map_arguments
 from autopar.capture.user_code import is_model_code
 from autopar.errors import CaptureError
+from autopar.ir import ops
 from autopar.ir.facts import Facts, Origin
 from autopar.torch_private import (
     CAUSAL_MASK_CHECK,
@@ -51,9 +53,20 @@ def _is_causal_mask_check(func: Any, frame: FrameType) -> bool:
 class Recorder(Tape):
     """A tape for running the model itself: it works out the facts, and adopts real tensors that turn up."""
 
-    def __init__(self, model: nn.Module, first_constant: int, fake_ops: FakeOps) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        first_constant: int,
+        fake_ops: FakeOps,
+        stand_in: Callable[[torch.Tensor, bool], torch.Tensor | None],
+    ) -> None:
         super().__init__(fake_ops)
         self.constants: list[torch.Tensor] = []
+        """The real tensors that the program reads after the arguments."""
+        self._held: dict[int, str] = {}
+        """By id, the names of those that the model's state holds."""
+        self._stand_in = stand_in
+        self._inputs: list[Record] = []
         self.fakes: dict[Record, torch.Tensor] = {}
         self._first_constant = first_constant
         self._adopted: dict[int, torch.Tensor] = {}
@@ -102,9 +115,7 @@ class Recorder(Tape):
             return value
         source = next((key for key, each in reversed(self._memories.items()) if each == memory), None)
         if source is None:
-            raise CaptureError(
-                f"The model replaces a tensor's memory before {self.current.source}. Use tensor.copy_(...) instead."
-            )
+            raise CaptureError(f"The model replaces a tensor's memory before {self.current.source}.")
         if (old := self.producer(value)).target is None:
             for record in self.records:
                 # An alias taken earlier keeps the old memory, so it must stay a tensor of its own in the graph.
@@ -138,45 +149,71 @@ class Recorder(Tape):
                 self.producer(alias).facts = replace(self.producer(alias).facts, feeds=feeds)
         return aliases
 
+    def add_known(self, record: Record) -> None:
+        self.known.add_input(record)
+        if self._reveals:
+            reveal(self.fakes[record])
+
+    def hold(self, real: torch.Tensor, fake: torch.Tensor, name: str) -> Record:
+        self._held[id(real)] = name
+        return self._add_input(real, fake)
+
+    def _add_input(self, real: torch.Tensor, fake: torch.Tensor) -> Record:
+        record = self.placeholder(fake, Facts(origin=Origin("tensor", self._first_constant + len(self.constants))))
+        self.constants.append(real)
+        self._inputs.append(record)
+        return record
+
     def adopt(self, value: Any) -> Any:
-        """The stand-in for a real tensor that is neither an argument nor part of the model's visible state."""
+        """The stand-in for a real tensor that reaches an op without having been read from the model's state."""
         if not isinstance(value, torch.Tensor) or isinstance(value, FakeTensor):
             return value
         if value.requires_grad:
             raise CaptureError(
-                f"The model uses a tensor that requires grad and is none of its parameters ({self.current.source}). "
-                "Register it as a parameter, or pass it as an argument."
+                f"A tensor that requires grad reaches the model through compiled code ({self.current.source})."
             )
+        if (fake := self._stand_in(value, False)) is not None:
+            conceal([fake])
+            return fake
         if id(value) not in self._adopted:
             fake = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)
-            record = self.placeholder(fake, Facts(origin=Origin("tensor", self._first_constant + len(self.constants))))
+            record = self._add_input(value, fake)
             if not value.is_meta:
                 self.known.add_input(record)
-            self.constants.append(value)
             self._adopted[id(value)] = fake
         return self._adopted[id(value)]
 
-    def sort_constants(self) -> None:
-        """Number them by what they hold, so that ranks that met them in different orders agree."""
+    def sort_inputs(self) -> list[torch.Tensor]:
+        """Number them so that ranks that met them in different orders agree. Returns the state's, which come first."""
 
-        def content(tensor: torch.Tensor) -> str:
-            is_literal = tensor.is_cpu and tensor.numel() <= _LARGEST_LITERAL
-            return repr((tensor.dtype, tensor.shape, tensor.tolist() if is_literal else None))
+        def order(pair: tuple[torch.Tensor, Record]) -> tuple[bool, str]:
+            tensor, is_held = pair[0], id(pair[0]) in self._held
+            is_literal = not is_held and tensor.is_cpu and tensor.numel() <= _LARGEST_LITERAL
+            content = tensor.tolist() if is_literal else self._held.get(id(tensor))
+            return not is_held, repr((content, tensor.dtype, tensor.shape))
 
         with outside_tracing():
-            self.constants.sort(key=content)
-        placeholders = {id(fake): record for record, fake in self.fakes.items()}
-        for index, tensor in enumerate(self.constants, self._first_constant):
-            record = placeholders[id(self._adopted[id(tensor)])]
+            pairs = sorted(zip(self.constants, self._inputs, strict=True), key=order)
+        self.constants[:] = [tensor for tensor, _ in pairs]
+        renumbered = {}
+        for index, (_, record) in enumerate(pairs, self._first_constant):
+            assert record.facts.origin
+            renumbered[record.facts.origin.index] = index
             record.facts = replace(record.facts, origin=Origin("tensor", index))
+        for sink in (each for each in self.records if each.target is ops.input_gradient):
+            sink.args = (sink.args[0], renumbered.get(sink.args[1], sink.args[1]))
+        return [tensor for tensor in self.constants if id(tensor) in self._held]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is DEVICE and isinstance(args[0], FakeTensor):
             return args[0].fake_device  # Two of three calls are this one.
+        return unwatched(self._run, func, types, args, kwargs, sys._getframe(1))
+
+    def _run(self, func: Any, types: Any, args: Any, kwargs: Any, frame: FrameType) -> Any:
         with as_fakes(leaves_of(args, kwargs)):
             if func.namespace == "prim":
                 return self.fake_ops.run(func, args, kwargs or {})
-            out = self._dispatch(func, types, args, kwargs, sys._getframe(1))
+            out = self._dispatch(func, types, args, kwargs, frame)
         for each in out if isinstance(out, list | tuple) else (out,):
             if self._reveals and id(each) in self._producers and self.producer(each) in self.known:
                 reveal(each)
@@ -187,10 +224,8 @@ class Recorder(Tape):
         if self._stop and len(self.records) > self._stop[0] and func is not aten.detach.default:
             raise self._stop[1]
         self._locate(frame)
-        if func.namespace == "c10d":
-            raise CaptureError(
-                f"The model calls torch.distributed itself ({self.current.source}). Compile the single-process model."
-            )
+        if "c10d" in func.namespace:
+            raise CaptureError(f"The model calls torch.distributed itself ({self.current.source}).")
         if func is aten.lift_fresh.default:
             # The fake that torch returns knows its value, so the model may branch on a tensor made from literals.
             out = func(*args)

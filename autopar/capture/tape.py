@@ -82,8 +82,7 @@ class Tape(TorchDispatchMode):
             return value
         if id(value) not in self._producers:
             raise CaptureError(
-                "The model uses a tensor left over from an earlier trace, which means that it caches tensors where "
-                "autopar cannot see them (functools.lru_cache, for instance). Keep them in a buffer or an attribute."
+                "The model uses a tensor left over from an earlier trace, which compiled code must have cached."
             )
         return self._producers[id(value)][1]
 

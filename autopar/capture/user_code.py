@@ -1,16 +1,10 @@
-"""Tell the user's code from libraries, and find the names outside itself that one of its functions depends on."""
+"""Tell the model's code from torch's and ours, and the user's from libraries."""
 
-import ast
-import dis
-import inspect
 import os
 import site
 import sys
 import sysconfig
-import textwrap
 import types
-from collections import Counter
-from dataclasses import dataclass
 from functools import cache
 
 import torch
@@ -39,40 +33,11 @@ def is_users(thing: type | types.FunctionType | types.ModuleType) -> bool:
     return is_model_code(filename) and not filename.startswith(_INSTALLED)
 
 
-@dataclass(frozen=True)
-class Names:
-    globals: frozenset[str]
-    attributes: frozenset[str]
-    tallies: frozenset[str]
-    """Names that the function only counts up, as in `calls += 1`: they cannot change what it computes."""
-
-
-@cache
-def names_in(code: types.CodeType) -> Names:
-    globals_ = {each.argval for each in dis.get_instructions(code) if each.opname.endswith("_GLOBAL")}
-    attributes = set(code.co_names)
-    for nested in code.co_consts:
-        if isinstance(nested, types.CodeType):
-            globals_ |= names_in(nested).globals
-            attributes |= names_in(nested).attributes
-    return Names(frozenset(globals_), frozenset(attributes), _tallies(code))
-
-
-def _tallies(code: types.CodeType) -> frozenset[str]:
-    try:
-        tree = ast.parse(textwrap.dedent(inspect.getsource(code)))
-    except (OSError, SyntaxError):
-        return frozenset()
-    tallied: Counter[str] = Counter()
-    for statement in ast.walk(tree):
-        match statement:
-            case ast.AugAssign(target=target, value=ast.Constant()):
-                tallied += _mentions(target)
-            case ast.Expr(ast.Call(func=ast.Attribute(value=target, attr="append"), args=[ast.Constant()])):
-                tallied += _mentions(target)
-    return frozenset(name for name, count in _mentions(tree).items() if tallied[name] == count)
-
-
-def _mentions(tree: ast.AST) -> Counter[str]:
-    names = (each for each in ast.walk(tree) if isinstance(each, ast.Name | ast.Attribute))
-    return Counter(each.id if isinstance(each, ast.Name) else each.attr for each in names)
+def model_line(frame: types.FrameType | None) -> str:
+    """The innermost line of the model on the stack, or else the innermost line."""
+    outer = frame
+    while outer and not outer.f_code.co_filename.startswith(_PACKAGE + os.sep + "capture"):
+        if is_model_code(outer.f_code.co_filename):
+            return f"{outer.f_code.co_filename}:{outer.f_lineno}"
+        outer = outer.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "an unknown line"

@@ -86,7 +86,7 @@ class Agreement:
         # A trace without a backward has no gradient buckets to offer, nor a schedule for one that has.
         trains = bool(own.schedule and own.schedule.gradients)
         training = world.maximum(activity, lambda: trains)
-        _, first = world.maximum(activity, lambda: (trains, -world.rank), "stage")
+        *_, first = world.maximum(activity, lambda: (trains, mine[0].program.is_traced, -world.rank), "stage")
         agreed = self._agreed[kind] = world.share(activity, own, -first, "stage")
         needed_bytes = world.maximum("adopting the agreed collectives", adopt)
         if needed_bytes > self.budget_bytes or (not training and isinstance(kind, tuple) and kind[0]):

@@ -1,5 +1,6 @@
 """What `compile` does: check everything on every rank, agree, and only then take over the model's tensors."""
 
+import inspect
 import itertools
 import os
 from collections.abc import Callable, Hashable, Sequence
@@ -13,15 +14,15 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from autopar.capture.call import Call, describe_call, split_example
-from autopar.capture.python_state import PythonState
-from autopar.capture.trace import Trace, describe_parameters, trace
+from autopar.capture.trace import describe_parameters, trace
+from autopar.capture.traced import Trace
 from autopar.compiler.agreement import Agreement
-from autopar.compiler.engine import Engine, refuse_parameter_hooks
+from autopar.compiler.engine import Engine
 from autopar.compiler.stores import reserved_stores
 from autopar.compiler.tensor_attributes import copy_from_first_rank, tensor_attributes
-from autopar.compiler.traces import Traces, trace_first_piece
+from autopar.compiler.traces import Entry, Traces, trace_first_piece
 from autopar.cost_models.hardware import Cluster, has_preset, this_host
-from autopar.errors import AutoparError, OutOfStepError, StrategyError
+from autopar.errors import AutoparError, CaptureError, OutOfStepError, StrategyError
 from autopar.ir.mesh import USER_AXES
 from autopar.ir.program import Program
 from autopar.loading.deferred import DeferredTensor, compute_all_but_parameters, has_no_memory, refuse_inside_deferred
@@ -38,14 +39,22 @@ from autopar.planner.skeleton import skeleton
 from autopar.planner.workload import GivenTrace, fp32_masters, trace_shortened
 from autopar.runtime.comm.joining import META, announce, count_local_ranks, joined_world
 from autopar.runtime.comm.world import World
-from autopar.runtime.execute.executable import Session
+from autopar.runtime.execute.session import Session
 from autopar.runtime.heap import collector_paused
 from autopar.runtime.offload.store import Store
 from autopar.runtime.optimizer.hooks import is_compiled, watch_optimizers
 from autopar.runtime.state.gradients import Gradients
 from autopar.runtime.state.module_state_dict import watch_state_dicts
 from autopar.runtime.state.weights import Weights
-from autopar.strategy import Strategy, as_strategy, check_overrides, compute_dtype, offload_tiers, timetable
+from autopar.strategy import (
+    Strategy,
+    as_strategy,
+    check_overrides,
+    compute_dtype,
+    graph_needed_by,
+    offload_tiers,
+    timetable,
+)
 
 _SERIALS = itertools.count(1)
 
@@ -91,7 +100,9 @@ def build_engine(
         session = _take_over(model, attributes, placed, world, stores, source)
         engine = Engine(model, agreement, session, None if dump_dir is None else Path(dump_dir))
         if traced and fitted:
-            engine.add(engine.traces.keep(traced), fitted)
+            engine.add(
+                engine.traces.keep(traced, Entry((True, model.training), "compile has example inputs", calls=0)), fitted
+            )
         return engine
 
 
@@ -196,7 +207,6 @@ def _check_model(model: Any) -> None:
             raise AutoparError(
                 f"{name} and {twin} are two parameters over one storage. Tie them by assigning one to the other."
             )
-    refuse_parameter_hooks(model)
 
 
 def _description(model: nn.Module, strategy: Strategy, attributes: dict[str, torch.Tensor]) -> dict[str, str]:
@@ -241,7 +251,7 @@ def _make_folder(folder: Path) -> None:
 def _trace_example(
     model: nn.Module, example_inputs: Any, strategy: Strategy, world: World
 ) -> tuple[Trace | None, GivenTrace]:
-    if example_inputs is None:
+    if example_inputs is None or strategy.capture == "eager":
         if strategy.tp > 1:
             raise StrategyError(
                 f"tp={strategy.tp} finds the weights' splits in the graph. Pass example_inputs to compile."
@@ -253,15 +263,30 @@ def _trace_example(
         return None, GivenTrace(skeleton(describe_parameters(model)))
 
     def describe(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        return describe_call(PythonState(model), list(model.parameters()), args, kwargs)
+        return describe_call(model, args, kwargs)
 
     def shorter() -> tuple[Trace, Call]:
         call = describe(*arguments)
-        return trace(model, call, world.device, autocast=compute_dtype(strategy)), call
+        return trace(call, world.device, autocast=compute_dtype(strategy)), call
 
-    traces = Traces(model, strategy, world)
-    traced, arguments = trace_first_piece(split_example(example_inputs), strategy.micro_batches, describe, traces)
+    given = split_example(example_inputs)
+    try:
+        traced, arguments = trace_first_piece(given, strategy.micro_batches, describe, Traces(strategy, world))
+    except CaptureError:
+        if graph_needed_by(strategy) or not _accepts(model, *given):
+            raise
+        return None, GivenTrace(skeleton(describe_parameters(model)))
     return traced, GivenTrace(traced.program, cache(lambda: trace_shortened(model, shorter)))
+
+
+def _accepts(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    try:
+        inspect.signature(model.forward).bind(*args, **kwargs)
+    except TypeError:
+        return False
+    except ValueError:
+        pass  # A TorchScript method has no signature.
+    return True
 
 
 def _take_over(

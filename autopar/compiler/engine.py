@@ -3,19 +3,21 @@
 import math
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from autopar.capture.call import Call, describe_call
-from autopar.capture.python_state import PythonState
-from autopar.capture.trace import Trace
+from autopar.capture.call import Call, describe_call, on_device
+from autopar.capture.state.places import Write
+from autopar.capture.state.watcher import Watcher
+from autopar.capture.traced import Trace
 from autopar.compiler.agreement import Agreement, Fitted
+from autopar.compiler.fallback import Fallback
 from autopar.compiler.traces import MOST_TRACES, Traces, at_sizes
 from autopar.errors import AutoparError, CaptureError
 from autopar.ir import ops
@@ -24,10 +26,12 @@ from autopar.passes.order import Outcome
 from autopar.planner.skeleton import skeleton
 from autopar.report.explanation import Explanation
 from autopar.report.pages import write_dumps
-from autopar.runtime.execute.executable import Executable, Session
+from autopar.runtime.eager.direct import serve_direct_calls
+from autopar.runtime.execute.executable import Executable
+from autopar.runtime.execute.session import Session
 from autopar.runtime.heap import collector_paused
-from autopar.strategy import Strategy
-from autopar.torch_private import gradient_hooks
+from autopar.strategy import Strategy, compute_dtype, graph_needed_by
+from autopar.torch_private import gradient_hooks, is_being_traced
 
 _REMEMBERED_SIZES = 4096
 
@@ -48,10 +52,12 @@ class Engine:
     def __init__(self, model: nn.Module, agreement: Agreement, session: Session, dump_dir: Path | None) -> None:
         self.model, self.session, self._agreement, self._dump_dir = model, session, agreement, dump_dir
         self.resolution, self.world, self.weights = agreement.resolution, agreement.world, session.gradients.weights
-        self._state: PythonState | None = None
+        self.fallback = Fallback(agreement, session)
+        self.undo: list[Callable[[], None]] | None = None
+        """If it is a list, each call adds what takes back its writes to Python's state."""
         self._compiled: list[_Compiled] = []
         """The most recently used first."""
-        self.traces = Traces(model, self.resolution.strategy, self.world, self.weights.described)
+        self.traces = Traces(self.resolution.strategy, self.world, self.weights.described)
         self._choose: Callable[[Call], Trace] | None = None
         described, place = self.weights.described, (self.world.rank, self.resolution.settled)
         self.explanation = self._explained(self.resolution.run_passes(skeleton(described), *place))
@@ -59,26 +65,89 @@ class Engine:
         session.latest = session.complete = Executable(
             self.resolution.run_passes(everything, *place)[-1].program, session
         )
-        self.world.roll_call("about to exchange its working copies")
+        if any(each.working_dtype for each in self.weights.partition.segments):
+            self.world.roll_call("about to exchange its working copies")
         session.refresh_working_copies()
         session.graphs.clear()
+        if self.world.mesh.size("dp") == self.world.size:
+            serve_direct_calls(model, self.weights, self.fallback.run)
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        call, traced, (executable,) = self.stages_for(args, kwargs)
-        return traced.finish(call.state, executable([*call.tensors, *traced.constants]))
+        if is_being_traced():
+            raise CaptureError("The model calls another compiled model.")
+        if isinstance(found := self.graph_for(args, kwargs), str):
+            return self._eagerly(found, *on_device((args, kwargs), self.world.device))
+        call, traced, (executable,) = self.stages_for(*found)
+        results = executable(traced.inputs(call))
+        self.write(traced.writes(results))
+        return traced.output(results)
 
-    def stages_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, Trace, list[Executable]]:
-        call = self.describe(args, kwargs)
+    def write(self, writes: list[Write]) -> None:
+        for each in writes:
+            if self.undo is not None:
+                self.undo.append(partial(each.place.put, each.place.get()))
+            each.apply()
+
+    def _eagerly(self, reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._check_parameters()
+        low, forward = compute_dtype(self.resolution.strategy), partial(self.model, *args, **kwargs)
+        if self.undo is not None:
+            watcher = Watcher(refuses=False)
+            watcher.journal.meet(self.model.modules())
+            self.undo.append(watcher.journal.undo)
+            forward = partial(watcher.run, forward)
+        try:
+            with torch.autocast(self.world.device.type, low, cache_enabled=False) if low else nullcontext():
+                output = self.fallback.run(forward)
+        except Exception as error:
+            if isinstance(error, AutoparError):
+                error.add_note(f"The call ran eagerly. {reason}")
+            else:
+                self.traces.forget_refusal(reason)
+            raise
+        self.fallback.note(reason)
+        return output
+
+    def graph_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, Trace | None] | str:
+        """The call with its trace, or else why it runs eagerly. A trace that is still to be made may be refused."""
+        strategy = self.resolution.strategy
+        if strategy.capture == "eager":
+            return "The strategy has capture='eager'."
+        need = graph_needed_by(strategy)
+        try:
+            self._refuse_gradient_hooks()
+            call = self.describe(args, kwargs)
+            traced = self._choose(call) if self._choose else self.traces.find(call)
+            if traced is None:
+                self._check_parameters()
+                traced = None if need else self._worthwhile(call)
+            if traced:
+                traced.refuse_unsafe_edits(call)
+            return call, traced
+        except CaptureError as error:
+            if not need:
+                return str(error)
+            raise error if need in str(error) else CaptureError(f"{error} {need}") from error.__cause__
+
+    def _worthwhile(self, call: Call) -> Trace | None:
+        try:
+            with collector_paused():
+                return self.traces.worthwhile(call)
+        except CaptureError:
+            raise
+        except AutoparError:
+            return None  # It is raised again where all ranks hear of it.
+
+    def stages_for(self, call: Call, given: Trace | None) -> tuple[Call, Trace, list[Executable]]:
         accumulating = (
             self.resolution.strategy.micro_batches > 1
             or self.session.defer
             or any(each.grad is not None for each in call.parameters)
         )
-        given = self._choose(call) if self._choose else None
-        compiled = self.compiled_for(call, accumulating, given)
+        traced, compiled = self.compiled_for(call, accumulating, given)
         if self.world.mesh.size("pp") > 1:
-            _refuse_tests_of_changing_state(compiled.trace, call)
-        return call, given or compiled.trace, self._within_budget(compiled, call, accumulating)
+            _refuse_tests_of_changing_state(traced, call)
+        return call, traced, self._within_budget(compiled, call, accumulating)
 
     @contextmanager
     def choosing(self, choose: Callable[[Call], Trace] | None) -> Iterator[None]:
@@ -90,27 +159,32 @@ class Engine:
             self._choose = None
 
     def describe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        parameters = self.weights.parameters
-        if self._state is None or not self._state.is_current():
-            if list(map(id, self.model.parameters())) != list(map(id, parameters)):
-                raise AutoparError(
-                    "The model's parameters were replaced, added or removed after compile. Do that before."
-                )
-            self._state = PythonState(self.model)
-        if any(map(gradient_hooks, parameters)):
-            refuse_parameter_hooks(self.model)
-        return describe_call(self._state, parameters, args, kwargs)
+        return describe_call(self.model, args, kwargs, self.weights.parameters)
 
-    def compiled_for(self, call: Call, accumulating: bool = False, given: Trace | None = None) -> _Compiled:
-        given = given or self.traces.find(call)
+    def _check_parameters(self) -> None:
+        if set(map(id, self.model.parameters())) != set(map(id, self.weights.parameters)):
+            raise AutoparError("The model's parameters were replaced, added or removed after compile. Do that before.")
+
+    def _refuse_gradient_hooks(self) -> None:
+        if torch.is_grad_enabled() and any(map(gradient_hooks, self.weights.parameters)):
+            name = next(name for name, each in self.model.named_parameters() if gradient_hooks(each))
+            raise CaptureError(f"{name} has a gradient hook, and a graph sends gradients straight into buckets.")
+
+    def compiled_for(self, call: Call, accumulating: bool, given: Trace | None) -> tuple[Trace, _Compiled]:
         for position, compiled in enumerate(self._compiled):
             if given and compiled.trace.program.graph is given.program.graph:
                 self._compiled.insert(0, self._compiled.pop(position))
-                return compiled
-        traced = cache(lambda: at_sizes(given, call) if given else self.traces.make(call))
+                return given, compiled
+
+        @cache
+        def traced() -> Trace:
+            made = at_sizes(given, call) if given else self.traces.make(call)
+            made.refuse_unsafe_edits(call)
+            return made
+
         with collector_paused():
             fitted = self._agreement.fit(lambda: traced().program, *call_kind(call), accumulating)
-            return self.add(traced(), fitted)
+            return traced(), self.add(traced(), fitted)
 
     def _within_budget(self, compiled: _Compiled, call: Call, accumulating: bool) -> list[Executable]:
         key = (call.shapes, accumulating)
@@ -136,13 +210,13 @@ class Engine:
         return [(each, Executable(each.program, self.session)) for each in stages]
 
     def add(self, traced: Trace, stages: list[Fitted]) -> _Compiled:
-        compiled, fitted = _Compiled(traced, [self._variant(stages)]), stages[0]
+        compiled, fitted = _Compiled(replace(traced, known=()), [self._variant(stages)]), stages[0]
         self._compiled.insert(0, compiled)
         if len(self._compiled) > MOST_TRACES:
             self._compiled.pop()
             warnings.warn(
-                f"autopar has traced this model more than {MOST_TRACES} times. A Python number, list or attribute "
-                "that forward or a hook reads keeps changing; keep it in a tensor or a buffer instead.",
+                f"autopar has traced this model more than {MOST_TRACES} times. model.explain() says what keeps "
+                "changing; keep that in a tensor or a buffer instead.",
                 stacklevel=1,
             )
         shown = self.explanation.outcomes[0].program
@@ -176,17 +250,8 @@ def _refuse_tests_of_changing_state(traced: Trace, call: Call) -> None:
     tested = set(traced.value_guards.everything.inputs)
     for node in traced.program.calls(ops.write_back):
         origin = facts(ops.operand(node)).origin
-        if origin and origin.kind == "tensor" and origin.index >= call.argument_count and origin.index in tested:
+        if origin and origin.kind == "tensor" and origin.index >= len(call.tensors) and origin.index in tested:
             raise CaptureError(
                 f"The model branches on {ops.operand(node).name} and changes it ({facts(node).source}), which a "
                 "pipeline would learn too late. Select with torch.where, or use pp=1."
-            )
-
-
-def refuse_parameter_hooks(model: nn.Module) -> None:
-    for name, parameter in model.named_parameters():
-        if gradient_hooks(parameter):
-            raise AutoparError(
-                f"{name} has a gradient hook, but gradients go straight into buckets and would bypass it. Remove the "
-                "hook and edit .grad after backward(), or hook the activation instead."
             )

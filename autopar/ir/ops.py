@@ -44,6 +44,9 @@ input_gradient = _op(
     "input_gradient", "(value, tensor index): the gradient of a tensor that is not a parameter.", EFFECTS
 )
 gradient = _op("gradient", "(value, parameter): this rank's gradient, before it is given a bucket.", EFFECTS)
+show_gradient = _op(
+    "show_gradient", "(value, index): pass a result's whole gradient through the user's hooks.", EFFECTS
+)
 
 send = _op("send", "(value, name): hand a value to the next pipeline stage, or in backward to the one before.", EFFECTS)
 receive = _op("receive", "(name): what the neighbouring stage has sent under that name.", EFFECTS)

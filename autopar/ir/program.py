@@ -85,6 +85,8 @@ class Program:
     symbols: tuple[Symbol, ...] = ()
     expected_results: frozenset[int] = frozenset()
     """The results that the loss is presumed to use. Predictions rest on it; correctness does not."""
+    inner_results: Mapping[int, int] = field(default_factory=dict)
+    """The results that others are computed from, each with the number of terms that backward adds to its tangent."""
     mesh: Mesh = field(default_factory=Mesh)
     rank: int = 0
     splits: Mapping[int, WeightSplit] = field(default_factory=dict)

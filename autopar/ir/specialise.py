@@ -49,6 +49,25 @@ def specialise(
     return replace(program, graph=known[key])
 
 
+def with_gradients_shown(program: Program, results: Collection[int]) -> Program | None:
+    """With a `show_gradient` for each of these inner results. None if a pass has done away with one's gradient."""
+    totals = {}
+    for index in results:
+        node = program.placeholders("tangent")[index]
+        for _ in range(program.inner_results[index]):
+            following = next(iter(node.users), node)
+            if len(node.users) != 1 or not ops.is_plain_sum(following) or facts(following).layout("tp") != "replicated":
+                return None
+            node = following
+        totals[node] = index
+    builder = Builder()
+    for node in program.nodes:
+        copy = builder.copy(node)
+        if node in totals:
+            builder.copies[node] = builder.call(ops.show_gradient, (copy, totals[node]), facts(node))
+    return replace(program, graph=builder.graph)
+
+
 def deferred_reductions(program: Program, buckets: Collection[int]) -> Program:
     """A backward that adds no gradient, and reduces what earlier ones have left in these buckets."""
     builder = Builder()

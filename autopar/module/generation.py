@@ -15,9 +15,9 @@ from autopar.errors import OutOfStepError
 from autopar.ir.mesh import Axis
 from autopar.runtime.comm.batch_check import require_same_batch
 from autopar.runtime.comm.world import World
+from autopar.runtime.eager.supply import Supply
+from autopar.runtime.eager.weights import EagerWeights, served_parameters
 from autopar.runtime.execute.draws import default_generators
-from autopar.runtime.execute.eager_weights import EagerWeights, needs_serving
-from autopar.runtime.execute.weight_service import WeightService
 from autopar.strategy import compute_dtype
 from autopar.torch_private import pytree
 
@@ -30,23 +30,26 @@ def served(engine: Engine, generate: Callable[..., Any]) -> Callable[..., Any]:
         args, kwargs = on_device((args, kwargs), engine.world.device)
         low = compute_dtype(engine.resolution.strategy)
         with torch.no_grad(), torch.autocast(engine.world.device.type, low) if low else nullcontext():
-            if not needs_serving(engine.weights):
+            if not served_parameters(engine.weights):
                 return generate(*args, **kwargs)
             engine.session.refresh_working_copies()
             engine.weights.flush()
-            service = WeightService(engine.session)
+            assert engine.session.complete
+            schedule = engine.session.complete.program.schedule
+            assert schedule
+            supply = Supply(engine.weights, schedule, schedule.forward, "in generate")
             try:
                 shared = {name: each for name, each in kwargs.items() if name != "streamer"}
                 _require_same(engine.world, (args, shared, getattr(engine.model, "generation_config", None)))
                 _share_randomness(engine.world)
-                with EagerWeights(engine.weights, service):
+                with EagerWeights(supply, is_decoding=True).serving():
                     output = generate(*args, **kwargs)
             except OutOfStepError:
                 raise
             except Exception:
-                service.serve_the_others()
+                supply.close()
                 raise
-            service.serve_the_others()
+            supply.close()
             # A logits processor or a time limit may differ in ways that the arguments do not show.
             _require_same(engine.world, getattr(output, "sequences", output))
             return output

@@ -4,12 +4,14 @@ import functools
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from itertools import chain
 from typing import Any, NoReturn, Self
 
 import torch
 from torch import fx, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from autopar.compiler.copying import copy_engine
 from autopar.compiler.engine import Engine
 from autopar.errors import AutoparError
 from autopar.loading.export import export, export_whole
@@ -67,10 +69,10 @@ class ParallelModule(nn.Module):
         return self._engine.model[key]  # type: ignore[index]
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
-        raise AutoparError(
-            "A compiled model cannot be pickled or copied. "
-            "Copy the model before compile, or save autopar.full_state_dict(model)."
-        )
+        raise AutoparError("A compiled model cannot be pickled. Save autopar.full_state_dict(model) instead.")
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ParallelModule":
+        return ParallelModule(copy_engine(self._engine, memo), self._mesh)
 
     def train(self, mode: bool = True) -> Self:
         self._engine.model.train(mode)
@@ -119,8 +121,12 @@ class ParallelModule(nn.Module):
         return self._mesh
 
     def explain(self) -> str:
-        """Each pass's decision, the alternatives and their predicted cost."""
-        return str(self._engine.explanation)
+        """Each pass's decision with the alternatives and their cost, why each trace was made, and what ran eagerly."""
+        engine = self._engine
+        lines = [f"  {number}. {each}" for number, each in enumerate(engine.traces.history, 1)]
+        eager = [f"  {count} call(s): {reason}" for reason, count in engine.fallback.reasons.items()]
+        sections = ((title, *each) for title, each in (("traces:", lines), ("run eagerly:", eager)) if each)
+        return "\n".join((str(engine.explanation), *chain.from_iterable(sections)))
 
     def train_step(
         self, batch: Any, *, loss_fn: Callable[[Any, Any], torch.Tensor] | None = None, scaler: Any = None

@@ -13,7 +13,7 @@ from torch import fx
 
 from autopar.capture.call import Call, split_example
 from autopar.capture.nesting import Leaf, Leaves, Nesting, flatten, unflatten
-from autopar.capture.trace import Trace
+from autopar.capture.traced import Trace
 from autopar.capture.value_guards import Choices
 from autopar.compiler.engine import Engine
 from autopar.errors import AutoparError
@@ -32,6 +32,7 @@ from autopar.samples.cut import (
 from autopar.samples.reading import Obstacle
 from autopar.samples.values import Values
 from autopar.samples.weighting import InexactError, Match, Weight
+from autopar.torch_private import pytree
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -90,8 +91,9 @@ class Cutter:
         arguments = _accepted(engine.model.forward, batch) if has_loss_fn else split_example(batch)
         if count == 1 or has_one_sample(arguments):
             return [Piece(batch, arguments)]
-        call = engine.describe(*arguments)
-        trace = engine.traces.of(call)
+        if isinstance(found := engine.graph_for(*arguments), str):
+            return self._without_graph(batch, arguments, count if has_loss_fn else 1)
+        call, trace = found[0], found[1] or engine.traces.make(found[0])
         known = self._analysed(call, trace, has_loss_fn)
         cut, tensors = known.cut, tensors_in(arguments)
         is_one_sequence = tensors[cut.counter[0]].shape[1:2] == (1,)
@@ -113,8 +115,25 @@ class Cutter:
             for each in piece_ranges(samples, count)
         ]
 
+    def _without_graph(self, batch: Any, arguments: Arguments, count: int) -> list[Piece]:
+        """Nothing shows where the samples are, so the batch is cut only if all signs point to dimension 0."""
+        samples, *others = {len(each) for each in tensors_in(batch) if each.ndim}
+        is_sequence_first = any(getattr(each, "batch_first", True) is False for each in self.engine.model.modules())
+        lists = pytree.tree_leaves(arguments, lambda each: isinstance(each, list))
+        if count == 1 or others or is_sequence_first or any(isinstance(each, list) for each in lists):
+            return [Piece(batch, arguments)]
+        axes = {index: Axis(0) for index, each in enumerate(tensors_in(arguments)) if each.ndim}
+        return [
+            Piece(
+                _cut_batch(batch, {}, 0, samples, each),
+                cut_arguments(arguments, axes, samples, each),
+                len(each) / samples,
+            )
+            for each in piece_ranges(samples, count)
+        ]
+
     def _values(self, call: Call, trace: Trace) -> Values:
-        return Values(trace.program, call.tensors, trace.constants, self.engine.world.device)
+        return Values(trace.program, trace.variables(call), trace.constants, self.engine.world.device)
 
     def _find(self, choices: Choices, loss: BatchLoss | None, share: float, call: Call) -> tuple[Trace, Weight]:
         trace = self.engine.traces.of(call, choices)
@@ -127,7 +146,7 @@ class Cutter:
 
     def _analysed(self, call: Call, trace: Trace, has_loss_fn: bool) -> _Known:
         """A cut holds for all calls of a trace in which the same sizes are equal, unless a sample has several rows."""
-        shapes = call.shapes[: call.argument_count]
+        shapes = call.shapes
         sizes = [size for shape in shapes for size in shape]
         keys = [(trace.program.graph, has_loss_fn, each) for each in (tuple(map(sizes.index, sizes)), shapes)]
         for key in keys:

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from autopar.capture.trace import Trace, autograd_nodes
+from autopar.capture.attempt import autograd_nodes
+from autopar.capture.traced import Trace
 from autopar.compiler.engine import Engine
 from autopar.errors import AutoparError, CaptureError, OutOfStepError
 from autopar.module.pieces import Piece
@@ -95,18 +96,20 @@ class Pipeline:
         try:
             for piece in pieces:
                 with self._engine.choosing(piece.choose):
-                    call, trace, stages = self._engine.stages_for(*piece.arguments)
-                if trace.stores_tensors:
+                    found = self._engine.graph_for(*piece.arguments)
+                assert not isinstance(found, str)
+                call, trace, stages = self._engine.stages_for(*found)
+                if trace.stored:
                     raise CaptureError(
                         "The model or one of its hooks stores a tensor in Python during forward, which only one "
                         "pipeline stage would have. Return it, update a buffer in place with copy_, or use pp=1."
                     )
-                trace.change_state(call.state)
+                self._engine.write(trace.writes_without_results())
                 # Every rank draws, so that their generators, and the samplers that use them, stay alike.
                 seed = draw_seed() if trace.draws else 0
-                tensors = [*call.tensors, *trace.constants]
+                tensors = trace.inputs(call)
                 prepared.append((trace, MicroBatch(stages, tensors, seed, lambda results: {}, nullcontext)))
-                batch += call.tensors[: call.argument_count]
+                batch += call.tensors
         except OutOfStepError:
             raise
         except AutoparError as error:

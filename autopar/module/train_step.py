@@ -9,7 +9,6 @@ import torch
 from torch import nn
 
 from autopar.capture.call import on_device
-from autopar.capture.python_state import PythonState
 from autopar.compiler.engine import Engine
 from autopar.errors import AutoparError
 from autopar.ir.pipeline import Task
@@ -101,15 +100,14 @@ def _weighted_loss(loss_fn: LossFunction | None, device: torch.device, piece: Pi
 @contextmanager
 def _idle(engine: Engine) -> Iterator[None]:
     """A forward and backward that only take part in the collectives: no gradient is added, and no state moves."""
-    state = PythonState(engine.model)
-    entries = state.read()
+    undo: list[Callable[[], None]] = []
     buffers = [(each, each.data, each.clone()) for each in engine.model.buffers()]
-    engine.session.is_idle = True
+    engine.session.is_idle, engine.undo = True, undo
     try:
         yield
     finally:
-        engine.session.is_idle = False
-        for position in state.changes_since(entries):
-            state.holders[position].write(entries[position])
+        engine.session.is_idle, engine.undo = False, None
+        for step in reversed(undo):
+            step()
         for buffer, data, before in buffers:
             buffer.data = data.copy_(before)

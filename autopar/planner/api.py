@@ -46,6 +46,8 @@ def as_plan(found: Estimate) -> Plan:
 def estimator_for(
     model: nn.Module, example_inputs: Any, cluster: Any, strategy: Strategy, global_batch: Any
 ) -> Estimator[Workload]:
+    if strategy.capture == "eager":
+        raise StrategyError("A prediction is made from the graph. Leave out capture='eager'.")
     hardware = Cluster.load(cluster)
     workload = Workload(model, example_inputs, on_gpu=hardware.backend == "nccl")
     check_overrides(strategy, model)

@@ -7,7 +7,7 @@ import torch
 from torch import fx
 
 from autopar.capture.call import Call
-from autopar.capture.trace import Trace
+from autopar.capture.traced import Trace
 from autopar.ir.facts import facts
 from autopar.samples.batch_loss import BatchLoss
 from autopar.samples.cut import find_cut, loss_result
@@ -37,7 +37,7 @@ def obstacle_to_cutting(whole: tuple[Trace, Call], other: tuple[Trace, Call]) ->
         return "dimension 0 of the inputs does not count the samples"
     if cut.reading.even_masks:
         return "masked_scatter may give some samples more rows of another input than others"
-    batch, piece = (_Sketch(trace.program, call.tensors, trace.constants) for trace, call in (whole, other))
+    batch, piece = (_Sketch(trace.program, trace.variables(call), trace.constants) for trace, call in (whole, other))
     try:
         BatchLoss(cut.reading, batch, {}).weigh(other[1].shapes[cut.counter[0]][0] / cut.samples(whole[1]), piece)
     except InexactError as error:

@@ -9,7 +9,7 @@ from autopar.ir.program import Builder, Parameter, Program
 aten = torch.ops.aten
 
 
-def skeleton(parameters: tuple[Parameter, ...]) -> Program:
+def skeleton(parameters: tuple[Parameter, ...], trains: bool = True) -> Program:
     """Reads each parameter once in construction order and makes its gradient in reverse, with no activations."""
     builder = Builder()
     types = [TensorType(each.shape, each.dtype) for each in parameters]
@@ -20,6 +20,8 @@ def skeleton(parameters: tuple[Parameter, ...]) -> Program:
     for index, weight in enumerate(weights):
         total = builder.call(aten.sum.default, (weight,), Facts(TensorType((), types[index].dtype)))
         builder.call(ops.result, (total, index), Facts())
+    if not trains:
+        return Program(builder.graph, parameters, is_traced=False)
     feeds = frozenset({0})
     scalar = TensorType((), torch.float32)
     tangent = builder.placeholder("tangent", Facts(scalar, "backward", origin=Origin("tangent", 0), feeds=feeds))

@@ -11,8 +11,8 @@ from torch import nn
 
 from autopar.capture.call import Call, describe_call, split_example
 from autopar.capture.gpu_ops import GpuOps
-from autopar.capture.python_state import PythonState
-from autopar.capture.trace import Trace, describe_parameters, trace
+from autopar.capture.trace import describe_parameters, trace
+from autopar.capture.traced import Trace
 from autopar.errors import AutoparError, CaptureError
 from autopar.ir.facts import facts
 from autopar.ir.program import Parameter, Program
@@ -82,8 +82,7 @@ class Workload:
         assert two.source
         if any(each.symbol.name == "batch" for each in two.program.symbols):
             trace, call = two.source
-            arguments = [self._resized(each, 2, 3) for each in call.tensors[: call.argument_count]]
-            other = (trace, replace(call, tensors=[*arguments, *call.tensors[call.argument_count :]]))
+            other = (trace, replace(call, tensors=[self._resized(each, 2, 3) for each in call.tensors]))
         else:
             other = self._trace(1, dtype, False).source  # type: ignore[assignment]
         return obstacle_to_cutting(two.source, other)
@@ -127,9 +126,9 @@ class Workload:
         resized = partial(self._resized, present=self.samples, samples=samples)
         arguments = pytree.tree_map_only(torch.Tensor, resized, self._arguments)
         with torch.enable_grad():
-            call = describe_call(PythonState(self.model), list(self.model.parameters()), *arguments)
+            call = describe_call(self.model, *arguments)
             with GpuOps() if self._on_gpu else nullcontext():
-                traced = trace(self.model, call, torch.device("cpu"), autocast=dtype)
+                traced = trace(call, torch.device("cpu"), autocast=dtype)
         if not traced.program.trains:
             raise AutoparError("No output of this model has a gradient, so there is no training step to plan.")
         return traced, call

@@ -9,8 +9,8 @@ import torch
 from torch import fx, nn
 
 from autopar.capture.call import Call
-from autopar.capture.nesting import Container, Leaf, Leaves, Nesting, flatten, unflatten
-from autopar.capture.trace import Trace
+from autopar.capture.nesting import Container, Leaves, Nesting, flatten, leaves_in, unflatten
+from autopar.capture.traced import Trace
 from autopar.ir import ops
 from autopar.ir.facts import TensorType, facts
 from autopar.ir.op_table import is_attention
@@ -86,7 +86,7 @@ def find_cut(trace: Trace, call: Call, loss: int | None) -> BatchCut:
 def _mixes_a_sequence(reading: Reading, call: Call) -> bool:
     """Whether what works along the dimension that was tried is attention, a convolution or a recurrent layer."""
     nodes = [each.node for each in (*reading.conflicts, *reading.interactions)]
-    is_recurrent = any(isinstance(each, nn.RNNBase) and not each.batch_first for each in call.state.objects.values())
+    is_recurrent = any(isinstance(each, nn.RNNBase) and not each.batch_first for each in call.model.modules())
     return is_recurrent or any(
         is_attention(each) or ops.name_of(each) in ("bmm", "baddbmm", "convolution") for each in nodes
     )
@@ -95,12 +95,11 @@ def _mixes_a_sequence(reading: Reading, call: Call) -> bool:
 class _Search:
     def __init__(self, trace: Trace, call: Call, loss: int | None) -> None:
         program, self._call, self._has_loss = trace.program, call, loss is not None
-        returned = set(_leaves_of(trace.outcome.children[0]))
-        stored = {index for each in trace.outcome.children[1:] for index in _leaves_of(each)}
+        returned, values = set(leaves_in(trace.returned)), Values(program, trace.variables(call), trace.constants)
         results = [loss] if loss is not None else sorted(returned & set(program.placeholders("tangent")))
-        self._forward = Forward(program, results, stored, Values(program, call.tensors, trace.constants).sizes)
-        self._shapes = call.shapes[: call.argument_count]
-        self._nodes = [program.placeholders("tensor")[index] for index in range(call.argument_count)]
+        self._forward = Forward(program, results, trace.stored, values.sizes)
+        self._shapes = call.shapes
+        self._nodes = [program.placeholders("tensor")[index] for index in range(len(call.tensors))]
 
     def counters(self) -> Iterator[tuple[int, int]]:
         needed = set(self._forward.nodes)
@@ -139,19 +138,11 @@ class _Search:
         return cut
 
 
-def _leaves_of(nesting: Nesting) -> Iterator[int]:
-    if isinstance(nesting, Leaf):
-        yield nesting.index
-    elif isinstance(nesting, Container):
-        for child in nesting.children:
-            yield from _leaves_of(child)
-
-
 def _lists_in(nesting: Nesting) -> Iterator[list[int]]:
     """Of each list of several tensors, or of several containers, the first tensor of each entry."""
     if not isinstance(nesting, Container):
         return
-    firsts = [index for child in nesting.children if (index := next(_leaves_of(child), None)) is not None]
+    firsts = [index for child in nesting.children if (index := next(leaves_in(child), None)) is not None]
     if nesting.tree is not None and nesting.tree.type is list and len(firsts) > 1:
         yield firsts
     for child in nesting.children:

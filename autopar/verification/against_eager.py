@@ -4,15 +4,17 @@ from collections import defaultdict
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 import torch
 from torch import nn
 
 from autopar.capture.call import describe_call, split_example
-from autopar.capture.nesting import Constant, Leaves, flatten, is_attention_cache, unflatten
-from autopar.capture.python_state import PythonState
-from autopar.capture.trace import Trace
+from autopar.capture.nesting import Constant, Leaves, flatten, is_attention_cache
+from autopar.capture.state.places import Kind
+from autopar.capture.trace import trace
+from autopar.capture.traced import Trace
 from autopar.ir import ops
 from autopar.ir.facts import facts
 from autopar.ir.program import Program
@@ -41,7 +43,7 @@ def check_capture(
 ) -> Check:
     """This runs `model`, and so changes its gradients and buffers."""
     program, allowed = traced.program, tolerance(traced.program)
-    eager, outputs = _run_eager(model, example_inputs, traced, captured, dp_rank, autocast)
+    eager, outputs = _run_eager(model, example_inputs, captured, dp_rank, autocast)
     errors = outlet_errors(captured.outlets, eager.outlets)
     matches = _match_outputs(program, captured, outputs)
     wrong = {outlet: found for outlet, found in errors.items() if found > allowed}
@@ -68,11 +70,13 @@ def check_capture(
 
 
 def _run_eager(
-    model: nn.Module, example_inputs: Any, traced: Trace, captured: Observed, dp_rank: int, autocast: torch.autocast
+    model: nn.Module, example_inputs: Any, captured: Observed, dp_rank: int, autocast: torch.autocast
 ) -> tuple[Observed, list[_Output]]:
     args, kwargs = split_example(example_inputs)
-    parameters, state = list(model.parameters()), PythonState(model)
-    tensors = describe_call(state, parameters, args, kwargs).tensors
+    call = describe_call(model, args, kwargs)
+    with autocast:
+        traced = trace(call, torch.device("cpu"))  # The same program, with this model's own tensors and places.
+    parameters, tensors = call.parameters, traced.inputs(call)
     for each in (*parameters, *tensors):
         each.grad = None
     outputs: list[_Output] = []
@@ -88,13 +92,14 @@ def _run_eager(
     for hook in hooks:
         hook.remove()
     results = {index: value for (kind, index), value in captured.outlets.items() if kind == "result"}
-    output, changes, _ = unflatten(traced.outcome, list(results.values()))
     # What forward stores in Python, such as an auxiliary loss, is a result too.
-    stored = [[state.holders[position].read().get(name) for name in entries] for position, _, entries in changes]
-    ours = _tensors_of((output, [list(entries.values()) for _, _, entries in changes]))
+    writes = traced.writes(list(results.values()))
+    writes = [each for each in writes if not each.steps or each.place.kind is Kind.CONTENTS]
+    stored = [each.place.get()[-len(each.steps) :] if each.steps else each.place.get() for each in writes]
+    ours = _tensors_of((traced.output(list(results.values())), [each.steps or each.value for each in writes]))
     indices = {id(value): index for index, value in results.items()}
-    places = [indices[id(each)] for each in ours]
-    results |= dict.fromkeys(places) | dict(zip(places, _tensors_of((returned, stored)), strict=False))
+    theirs = _tensors_of((returned, stored))
+    results |= {indices[id(each)]: other for each, other in zip_longest(ours, theirs) if id(each) in indices}
     roots = {index: results[index] for index in traced.program.placeholders("tangent")}
     roots = {index: each for index, each in roots.items() if each is not None and each.requires_grad}
     if given := list(tangents(roots, dp_rank).values()):

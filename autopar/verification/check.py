@@ -33,10 +33,10 @@ _PINNED = "Random ops are pinned on both sides: dropout keeps every element (and
 def check_rank(model: nn.Module, strategy: Strategy, example_inputs: Any, passes: Sequence[Pass] = ()) -> Report:
     """The same report on every rank. `model` and the inputs are this process's to use up."""
     twin, twin_inputs = copy.deepcopy((model, example_inputs))
-    engine = compile(twin, strategy, example_inputs=twin_inputs, passes=passes)._engine
+    engine = compile(twin, replace(strategy, capture="graph"), example_inputs=twin_inputs, passes=passes)._engine
     call, world = engine.describe(*split_example(twin_inputs)), engine.world
-    compiled = engine.compiled_for(call)
-    tensors = [*call.tensors, *compiled.trace.constants]
+    traced, compiled = engine.compiled_for(call, False, engine.traces.find(call))
+    tensors = traced.inputs(call)
     weights = [each.detach().clone() for each in model.parameters()]
 
     def run(stages: Sequence[Outcome], names: frozenset[str]) -> Observed:
@@ -73,7 +73,8 @@ def check_rank(model: nn.Module, strategy: Strategy, example_inputs: Any, passes
     notes = [_PINNED] if any(map(ops.is_random, first.program.nodes)) else []
     notes += [f"The original model ran under autocast to {low}."] if low else []
     notes += [] if first.program.trains else ["No output requires grad, so there is no backward to compare."]
-    headline = f"{type(model).__name__} on {world.size} CPU rank(s), {engine.resolution.strategy}"
+    resolved = replace(engine.resolution.strategy, capture=strategy.capture)
+    headline = f"{type(model).__name__} on {world.size} CPU rank(s), {resolved}"
     return Report(headline, tuple(checks), tuple(notes))
 
 

@@ -14,8 +14,9 @@ from autopar.ir.program import Builder, Program
 from autopar.runtime.comm.messages import Delivery, share
 from autopar.runtime.comm.world import World
 from autopar.runtime.execute.emit import emit
-from autopar.runtime.execute.executable import Executable, Session
+from autopar.runtime.execute.executable import Executable
 from autopar.runtime.execute.lazy_result import LazyResult
+from autopar.runtime.execute.session import Session
 from autopar.runtime.execute.step import Step
 from autopar.runtime.state.sharded_tensor import ShardedTensor
 from autopar.verification.observed import Observed, tangents

@@ -6,7 +6,7 @@ import torch
 import autopar
 from tests.support.marks import stages
 from tests.support.reference import check_training, sgd, train
-from tests.support.zoo import ZOO, Mlp, loss_of
+from tests.support.zoo import ZOO, Mlp, Workload, loss_of
 
 
 class ReverseGradient(torch.autograd.Function):
@@ -109,21 +109,65 @@ def test_input_that_requires_grad_gets_its_own_unaveraged_gradient(ranks, zero):
     ranks.run(2, check_training, "mlp", {"zero": zero}, differentiate_inputs)
 
 
-def refuse_parameter_hook(zero, before_compile):
-    workload = ZOO["mlp"]
-    model = workload.model()
-    with pytest.raises(autopar.AutoparError) as refusal:
-        if before_compile:
-            model.head.weight.register_hook(torch.neg)
-        model = autopar.compile(model, {"zero": zero})
-        if not before_compile:
-            dict(model.named_parameters())["head.weight"].register_hook(torch.neg)
-        loss_of(model(**workload.batch())).backward()
-    return str(refusal.value)
+def hook_parameters(run, before_compile):
+    calls = []
+    weight = run.module.head.weight if before_compile else run.parameter("head.weight")
+    weight.register_hook(lambda gradient: calls.append(gradient.shape) or gradient.clamp(-0.01, 0.01))
+    train(run)
+    run.record("calls per batch", len(calls) / len(list(run.turns())))
 
 
 @pytest.mark.parametrize("before_compile", [True, False], ids=["before_compile", "after_compile"])
 @stages(2, 3)
-def test_hook_on_a_parameter_is_refused(ranks, zero, before_compile):
-    for message in ranks.run(2, refuse_parameter_hook, zero, before_compile):
-        assert "hook" in message
+def test_hook_on_a_parameter_sees_and_changes_each_ranks_gradient(ranks, zero, before_compile):
+    ranks.run(2, check_training, "mlp", {"zero": zero}, hook_parameters, before_compile=before_compile)
+
+
+def norms_after_accumulation(zero):
+    model, norms = autopar.compile(ZOO["mlp"].model(), {"zero": zero}), []
+    model.head.weight.register_post_accumulate_grad_hook(lambda each: norms.append(each.grad.norm().item()))
+    loss_of(model(**ZOO["mlp"].batch(model.dp_rank))).backward()
+    return norms, [model.head.weight.grad.norm().item()]
+
+
+@stages(3)
+def test_hook_after_accumulation_sees_the_reduced_gradient(ranks, zero):
+    for seen, final in ranks.run(2, norms_after_accumulation, zero):
+        assert seen == final
+
+
+class Staged(Mlp):
+    def forward(self, x):
+        hidden = self.hidden(x)
+        return hidden, hidden[:, :2], loss_of(self.head(hidden) + hidden.mean())
+
+
+def watch_inner_output(run, also_direct):
+    optimizer = sgd(run.model.parameters())
+    for step in range(3):
+        for rank in run.turns():
+            hidden, _, loss = run.model(**run.batch(step, rank))
+            if step:
+                hidden.register_hook(lambda gradient: gradient.abs() * 3)
+            hidden.retain_grad()
+            run.backward(loss + hidden.square().mean() if also_direct else loss)
+            run.record("retained gradient", hidden.grad)
+        run.update(optimizer)
+
+
+@pytest.mark.parametrize("also_direct", [False, True])
+@stages(3)
+def test_output_that_the_loss_is_computed_from_shows_its_whole_gradient(ranks, zero, also_direct):
+    strategy = {"zero": zero, "capture": "graph", "recompute": "full"}
+    ranks.run(2, check_training, Staged, strategy, watch_inner_output, also_direct=also_direct)
+
+
+def test_what_a_graph_cannot_show_of_its_outputs_is_refused():
+    model, batch = autopar.compile(Workload(Staged).model()), ZOO["mlp"].batch()
+    hidden, _, loss = model(**batch)
+    with pytest.raises(autopar.AutoparError, match="retain_grad"):
+        torch.autograd.grad(loss + hidden.sum(), hidden)
+    hidden, part, _ = model(**batch)
+    hidden.mul_(3)
+    with pytest.raises(autopar.AutoparError, match="view of it"):
+        part.sum().backward()

@@ -40,6 +40,8 @@ def refuse_compile(workload, strategy, **options):
         ({"zero": 2, "shard_size": 3}, ["shard_size", "3"]),
         ({"partition": "random"}, ["random", "construction"]),
         ({"bucket_mb": -1}, ["bucket_mb", "-1"]),
+        ({"capture": "eager", "tp": 2}, ["tp", "capture='eager'"]),
+        ({"capture": "eager", "recompute": "full"}, ["recompute", "capture='eager'"]),
         ({"zero": 2, "partition": "use"}, ["example_inputs"]),
         ("no-such-plan.json", ["no-such-plan.json"]),
     ],
@@ -92,7 +94,7 @@ def assert_points_at_the_branch(message, model_class):
 def refuse_call(model_class):
     workload = Workload(model_class)
     with pytest.raises(autopar.AutoparError) as refusal:
-        autopar.compile(workload.model(), {"zero": 2})(**workload.batch(dist.get_rank()))
+        autopar.compile(workload.model(), {"zero": 2, "capture": "graph"})(**workload.batch(dist.get_rank()))
     return str(refusal.value)
 
 
@@ -102,9 +104,9 @@ def test_branch_that_a_graph_would_freeze_is_refused_with_file_and_line(ranks, m
         assert_points_at_the_branch(message, model_class)
 
 
-def test_model_is_untouched_when_compile_cannot_trace_it(ranks):
+@pytest.mark.parametrize("strategy", [{"zero": 3, "partition": "use"}, {"tp": 2}, {"pp": 2}], ids=str)
+def test_model_is_untouched_when_compile_needs_a_graph_and_gets_none(ranks, strategy):
     workload = Workload(BranchOnValue)
-    strategy = {"zero": 3, "partition": "use"}
     for message in ranks.run(2, refuse_compile, workload, strategy, example_inputs=workload.batch()):
         assert_points_at_the_branch(message, BranchOnValue)
 

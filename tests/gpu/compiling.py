@@ -10,7 +10,6 @@ from torch import fx, nn
 
 from autopar import Cluster, Strategy
 from autopar.capture.call import describe_call
-from autopar.capture.python_state import PythonState
 from autopar.capture.trace import trace
 from autopar.compiler.agreement import Agreement, Fitted
 from autopar.compiler.traces import Traces
@@ -30,8 +29,8 @@ from tests.gpu.fake_cuda import own_device
 
 def captured(model: nn.Module, batch: dict[str, Any], autocast: torch.dtype | None = torch.bfloat16) -> Program:
     """The batch stays on the host, where a trace can test its values."""
-    call = describe_call(PythonState(model), list(model.parameters()), (), batch)
-    return trace(model, call, own_device(), autocast=autocast).program
+    call = describe_call(model, (), batch)
+    return trace(call, own_device(), autocast=autocast).program
 
 
 def compiled(model: nn.Module, batch: dict[str, Any], **fields: Any) -> list[Fitted]:
@@ -39,8 +38,8 @@ def compiled(model: nn.Module, batch: dict[str, Any], **fields: Any) -> list[Fit
     world = World(own_device(), 60)
     fields = {"zero": 0, "precision": "bf16", "sequence_parallel": False, "recompute": "none"} | fields
     strategy = with_degrees(Strategy(**fields), world.size)
-    call = describe_call(PythonState(model), list(model.parameters()), (), batch)
-    program = Traces(model, strategy, world).make(call).program
+    call = describe_call(model, (), batch)
+    program = Traces(strategy, world).make(call).program
     cluster = Cluster.load(f"{world.size}xa100")
     resolution = resolve(strategy, Estimator(GivenTrace(program), cluster))
     world.arrange(resolution.mesh)

@@ -10,7 +10,6 @@ from torch import nn
 
 from autopar import Cluster, Strategy
 from autopar.capture.call import describe_call
-from autopar.capture.python_state import PythonState
 from autopar.capture.trace import trace
 from autopar.ir.program import Parameter, Program
 from autopar.planner.degrees import with_degrees
@@ -23,8 +22,8 @@ from tests.support.zoo import ZOO
 
 
 def traced(model: nn.Module, **batch: Any) -> Program:
-    call = describe_call(PythonState(model), list(model.parameters()), (), batch)
-    return trace(model, call, torch.device("cpu")).program
+    call = describe_call(model, (), batch)
+    return trace(call, torch.device("cpu")).program
 
 
 @cache

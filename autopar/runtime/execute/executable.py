@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -14,76 +14,18 @@ from autopar.ir import ops
 from autopar.ir.facts import facts
 from autopar.ir.program import Program
 from autopar.ir.sharding import Bucket
-from autopar.ir.specialise import deferred_reductions, specialise
+from autopar.ir.specialise import deferred_reductions, specialise, with_gradients_shown
 from autopar.runtime.comm.batch_check import require_same_batch
 from autopar.runtime.execute.draws import draw_seed
 from autopar.runtime.execute.emit import emit, emit_update, saved_values
+from autopar.runtime.execute.ending import EAGER
+from autopar.runtime.execute.outputs import WAY_OUT, Outputs
+from autopar.runtime.execute.rounds import Rounds
+from autopar.runtime.execute.session import Session
 from autopar.runtime.execute.step import Step
-from autopar.runtime.state.gradients import Gradients
-from autopar.runtime.state.sharded_tensor import ShardedTensor
 from autopar.runtime.state.stage_gradients import forget_copies, mark_those_elsewhere
 from autopar.runtime.state.tensor_replicas import average_replicated, mean_tangents
 from autopar.torch_private import memory_format_of, will_accumulate
-
-
-@dataclass
-class Session:
-    """What all of one model's executables share."""
-
-    gradients: Gradients
-    graphs: dict[str, fx.GraphModule] = field(default_factory=dict)
-    defer: bool = False
-    optimizer_steps: int = 0
-    changed_at: dict[int, int] = field(default_factory=dict)
-    """Per parameter, the number of the latest optimizer step that changed it."""
-    latest: "Executable | None" = None
-    """The executable of the latest training call, whose weight exchange follows an optimizer step."""
-    complete: "Executable | None" = None
-    """One whose weight exchange covers frozen parameters too."""
-    is_idle: bool = False
-    """Whether backward only serves the other ranks, and adds no gradient."""
-    _has_same_weights: bool = False
-
-    def finish_step(self, changed: frozenset[int]) -> None:
-        """Follow up on an optimizer step that changed these parameters on their owners."""
-        self.optimizer_steps += 1
-        self.changed_at.update(dict.fromkeys(changed, self.optimizer_steps))
-        weights = self.gradients.weights
-        weights.touch(changed)
-        for index in changed.intersection(weights.stale()):
-            if isinstance(weights.parameters[index], ShardedTensor):
-                weights.cast(index)
-        assert self.latest
-        self.latest.exchange_weights(changed)
-        weights.masters.refresh()
-
-    def refresh_working_copies(self) -> None:
-        """Catch up with edits of master weights that no optimizer step made."""
-        weights = self.gradients.weights
-        if not self._has_same_weights and (stale := weights.stale()):
-            for index in stale:
-                weights.cast(index)
-            assert self.complete
-            self.complete.exchange_weights(frozenset(stale))
-
-    @contextmanager
-    def deferring(self) -> Iterator[None]:
-        """Backwards inside leave the gradients of ZeRO stages 0 and 1 unreduced."""
-        outer, self.defer = self.defer, self.gradients.world.mesh.size("dp") > 1
-        try:
-            yield
-        finally:
-            self.defer = outer
-
-    @contextmanager
-    def same_weights(self) -> Iterator[None]:
-        """Several calls between which nobody can edit a weight."""
-        self.refresh_working_copies()
-        self._has_same_weights = True
-        try:
-            yield
-        finally:
-            self._has_same_weights = False
 
 
 @dataclass(frozen=True)
@@ -103,15 +45,16 @@ class Executable:
         self._forward = emit(program, "forward")
         self._backwards: dict[Any, _Backward] = {}
         self._updates: dict[frozenset[int], fx.GraphModule] = {}
+        self._outlines: dict[tuple[frozenset[int], bool], Program] = {}
         self._reductions: dict[frozenset[int], fx.GraphModule] = {}
-        self._trainable = [index for index, parameter in enumerate(program.parameters) if parameter.trainable]
+        self.trainable = [index for index, parameter in enumerate(program.parameters) if parameter.trainable]
         self.differentiable = frozenset(program.placeholders("tangent"))
         self._inputs = {index: node for index, node in program.placeholders("tensor").items() if node.users}
         self._inputs_with_gradient = [ops.literal(node) for node in program.calls(ops.input_gradient)]
         self.written = {
             index for index, node in self._inputs.items() if any(each.target is ops.write_back for each in node.users)
         }
-        self._identity = hash((tuple(self._trainable), self.schedule.bucket_bytes, self.schedule.forward))
+        self._identity = hash((tuple(self.trainable), self.schedule.bucket_bytes, self.schedule.forward))
         self.fingerprint = program.fingerprint
         self._masters = [
             index
@@ -127,8 +70,7 @@ class Executable:
 
     def __call__(self, tensors: Sequence[torch.Tensor]) -> Sequence[Any]:
         """The program's results for these inputs, buffers and constants."""
-        self.session.refresh_working_copies()
-        self.session.graphs.clear()
+        self.session.begin_call()
         if not self.differentiable:
             with torch.no_grad():
                 return self.run_forward(tensors)[1]
@@ -137,10 +79,13 @@ class Executable:
         tensors = list(tensors)
         for index in set(self._inputs_with_gradient).intersection(self._batch):
             tensors[index] = tensors[index].to(self.world.device)  # Autograd takes the gradient back.
-        edges = [parameters[index] for index in self._trainable] + [
+        edges = [parameters[index] for index in self.trainable] + [
             tensors[index] for index in self._inputs_with_gradient
         ]
-        return _Node.apply(self, tensors, self._anchor, *edges)
+        steps: list[Step] = []
+        outputs = _Node.apply(self, tensors, steps, self._anchor, *edges)
+        steps[0].outputs = Outputs(outputs, self.differentiable, self.program.inner_results)
+        return outputs
 
     def run_forward(
         self,
@@ -151,9 +96,7 @@ class Executable:
     ) -> tuple[Step, list[Any], dict[str, Any]]:
         """The step, the results and what is saved for backward. The options come from a pipeline."""
         self.session.graphs["forward"] = self._forward
-        if self.schedule.forward:
-            activity = "in a forward for training" if self.differentiable else "in a forward without gradients"
-            self.world.roll_call(activity, "shard", self._identity)
+        rounds = self._rounds("forward") if self.announce_forward() else None
         sizes = {each.symbol.name: tensors[each.tensor].shape[each.dim] for each in self.program.symbols}
         if seed is None:
             seed = draw_seed() if self._draws else 0
@@ -163,14 +106,58 @@ class Executable:
             )
         step = Step(self.session.gradients, self.schedule, sizes | (known_sizes or {}), seed, inbox=inbox or {})
         values = {("tensor", index): self._as_traced(index, tensors[index]) for index in self._inputs}
-        values |= {("parameter", index): each for index, each in step.weights.masters.read(self._masters).items()}
+        step.rounds = rounds
+        for index in self._masters:
+            values["parameter", index] = rounds.master(index) if rounds else step.weights.masters.read([index])[index]
         edited = {index: values["tensor", index] for index in self.written}
         with torch.autocast(self.world.device.type, enabled=False):
             results, saved = self._forward.forward(step, values)
+        if rounds:
+            rounds.serve_the_others()
         for index, moved in edited.items():
             if moved is not tensors[index]:
                 tensors[index].copy_(moved)
         return step, [results[index] for index in range(len(results))], saved
+
+    def announce_forward(self, is_eager: bool = False) -> bool:
+        """Whether there are weights to gather, and some rank of the shard group runs eagerly."""
+        activity = "in a forward for training" if self.differentiable else "in a forward without gradients"
+        numbers = (int(is_eager), 0, 0)
+        return bool(self.schedule.forward and self.world.roll_call(activity, "shard", self._identity, numbers)[0])
+
+    def announce_backward(self, present: frozenset[int]) -> frozenset[int]:
+        return self.world.union("in backward", present, self._identity)
+
+    def communicates(self, backward: Program) -> bool:
+        """A rank that runs eagerly may need weights that no graph would gather again."""
+        return bool(self.schedule.forward) or any(
+            each.target in ops.BUCKET_STARTS for each in backward.phase("backward")
+        )
+
+    def _rounds(self, phase: str) -> Rounds:
+        return Rounds(self.session.gradients.weights, self.schedule, f"in an eager {phase}")
+
+    def reductions(self, parameters: Collection[int] | None, defer: bool) -> Program:
+        """Of backward, just what becomes of the buckets that have these parameters. None stands for all."""
+        buckets = enumerate(self.schedule.gradients)
+        numbers = frozenset(i for i, each in buckets if parameters is None or set(each.parameters) & set(parameters))
+        if (numbers, defer) not in self._outlines:
+            self._outlines[numbers, defer] = specialise(deferred_reductions(self.program, numbers), (), None, defer)
+        return self._outlines[numbers, defer]
+
+    def add_unreduced(self, gradients: dict[int, torch.Tensor]) -> bool:
+        """Add to what `no_sync` has put off. False, with nothing done, if a parameter's reduction cannot wait."""
+        family, partition = self.session.gradients, self.session.gradients.weights.partition
+        buckets = [each for each in self.schedule.gradients if not gradients.keys().isdisjoint(each.parameters)]
+        if gradients.keys() - self.trainable or any(partition.zero(each) >= 2 for each in buckets):
+            return False
+        for bucket in buckets:
+            present, opened = family.existing() | gradients.keys(), family.open(bucket)
+            for index in gradients.keys() & bucket.parameters:
+                opened.write(index, gradients[index].to_dense().to(self.world.device))
+            family.defer(bucket, opened, present, self.reduce_deferred)
+        family.weights.flush()
+        return True
 
     def _as_traced(self, index: int, tensor: torch.Tensor) -> torch.Tensor:
         """An argument moves to the model's device. What the model edits is written back to where it came from."""
@@ -182,29 +169,36 @@ class Executable:
         """The parameters whose gradient the running backward asks for; None for all."""
         if torch.is_grad_enabled():
             raise AutoparError(
-                "create_graph=True needs a second derivative of the compiled graph, which has none. Call "
-                "torch.autograd.grad(..., create_graph=True) inside the model's forward, where it is traced."
+                "create_graph=True needs a second derivative of the compiled graph, which has none. Use "
+                "Strategy(capture='eager'), or call torch.autograd.grad inside the model's forward, where it is traced."
             )
         if will_accumulate(self._anchor):
             return None
         parameters = self.session.gradients.weights.parameters
-        verdicts = {index: will_accumulate(parameters[index]) for index in self._trainable}
+        verdicts = {index: will_accumulate(parameters[index]) for index in self.trainable}
         if None in verdicts.values():
             raise AutoparError(
-                "torch.autograd.grad cannot return a compiled model's parameter gradients. "
-                "Call backward() and read .grad."
+                "A graph sends its parameters' gradients straight into buckets, so torch.autograd.grad cannot return "
+                "them. Call backward() and read .grad, or use Strategy(capture='eager')."
             )
         return frozenset(index for index, wanted in verdicts.items() if wanted)
 
-    def _backward_for(self, results: frozenset[int], wanted: frozenset[int] | None, defer: bool) -> _Backward:
-        if (key := (results, wanted, defer)) not in self._backwards:
-            program = specialise(self.program, *key)
+    def _backward_for(
+        self, results: frozenset[int], wanted: frozenset[int] | None, defer: bool, shown: frozenset[int]
+    ) -> _Backward:
+        if (key := (results, wanted, defer, shown)) not in self._backwards:
+            if (whole := with_gradients_shown(self.program, shown) if shown else self.program) is None:
+                raise AutoparError(
+                    "An output of the model has a hook or retains its gradient, but that is never whole: it is "
+                    f"split over ranks or computed in chunks. {WAY_OUT}"
+                )
+            program = specialise(whole, results, wanted, defer)
             self._backwards[key] = _Backward(
                 emit(program, "backward"),
                 frozenset(each.name for each in saved_values(program)),
                 _weights_read(program),
                 frozenset(ops.literal(node) for op in ops.WRITES for node in program.calls(op)),
-                any(node.target in ops.BUCKET_STARTS for node in program.phase("backward")),
+                self.communicates(program),
             )
         return self._backwards[key]
 
@@ -215,7 +209,8 @@ class Executable:
             index: each for index, each in enumerate(tangents) if each is not None and index in self.differentiable
         }
         given = {} if self.session.is_idle else given
-        case = (frozenset(given), self._wanted(), self.session.defer)
+        assert step.outputs
+        case = (frozenset(given), self._wanted(), self.session.defer, step.outputs.watched(given))
         if optimizer_steps != self.session.optimizer_steps and any(
             self.session.changed_at.get(index, 0) > optimizer_steps for index in self._backward_for(*case).weights
         ):
@@ -223,7 +218,7 @@ class Executable:
                 "An optimizer step changed the weights between this forward and its backward. Call backward() first."
             )
         gradients = self.run_backward(step, saved, given, *case)
-        return [None] * len(self._trainable) + [gradients.get(index) for index in self._inputs_with_gradient]
+        return [None] * len(self.trainable) + [gradients.get(index) for index in self._inputs_with_gradient]
 
     def run_backward(
         self,
@@ -233,13 +228,26 @@ class Executable:
         results: frozenset[int],
         wanted: frozenset[int] | None,
         defer: bool,
+        shown: frozenset[int] = frozenset(),
     ) -> dict[int, torch.Tensor]:
         """The backward of `results`, as `specialise` narrows it. Returns the gradients of the inputs."""
-        backward = self._backward_for(results, wanted, defer)
+        backward = self._backward_for(results, wanted, defer, shown)
         self.session.graphs["backward"] = backward.graph
-        step.present, step.reducer = backward.writes | self.session.gradients.existing(), self._reduce_deferred
+        session = self.session
+        if session.has_ending:
+            session.ending().finish_collecting()
+        step.present, step.reducer, step.rounds = (
+            backward.writes | session.gradients.existing(),
+            self.reduce_deferred,
+            None,
+        )
         if backward.communicates:
-            step.present = self.world.union("in backward", step.present, self._identity)
+            step.present = self.announce_backward(step.present)
+        if EAGER in step.present:
+            session.ending().expect_any(True, backward.writes)
+            step.present, step.rounds = self.trainable, self._rounds("backward") if self.schedule.forward else None
+        elif session.has_ending and session.ending().present is not None:
+            session.ending().expect_any(False, backward.writes)
         if self.world.mesh.size("tp") > 1:
             self.world.roll_call("in backward", "tp", (self.fingerprint, sorted(results), sorted(step.present)))
             tangents = mean_tangents(self.world, tangents)
@@ -248,12 +256,14 @@ class Executable:
         saved.update({("tangent", index): each.contiguous() for index, each in tangents.items()})
         with torch.autocast(self.world.device.type, enabled=False):
             gradients = backward.graph.forward(step, saved)[0]
+        if step.rounds:
+            step.rounds.serve_the_others()
         step.weights.flush()
         if self.world.mesh.size("tp") > 1:
             average_replicated(self.session.gradients, step.present)
         return gradients
 
-    def _reduce_deferred(self, buckets: Collection[Bucket], present: Collection[int]) -> None:
+    def reduce_deferred(self, buckets: Collection[Bucket], present: Collection[int]) -> None:
         numbers = frozenset(number for number, each in enumerate(self.schedule.gradients) if each in buckets)
         if numbers not in self._reductions:
             self._reductions[numbers] = emit(deferred_reductions(self.program, numbers), "backward")
@@ -316,10 +326,13 @@ def autograd_outputs(context: Any, results: Sequence[Any], differentiable: froze
 
 class _Node(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, executable: Executable, tensors: Sequence[torch.Tensor], *edges: torch.Tensor) -> Any:
+    def forward(
+        context: Any, executable: Executable, tensors: Sequence[torch.Tensor], steps: list[Step], *edges: torch.Tensor
+    ) -> Any:
         context.executable = executable
         context.optimizer_steps = executable.session.optimizer_steps
         context.step, results, saved = executable.run_forward(tensors)
+        steps.append(context.step)
         context.names = [name for name, value in saved.items() if isinstance(value, torch.Tensor)]
         context.save_for_backward(*(saved.pop(name) for name in context.names))
         context.others = saved
@@ -330,6 +343,7 @@ class _Node(torch.autograd.Function):
         saved = dict(zip(context.names, context.saved_tensors, strict=True)) | context.others
         context.maybe_clear_saved_tensors()
         return (
+            None,
             None,
             None,
             None,

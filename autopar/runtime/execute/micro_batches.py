@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from autopar.ir.pipeline import Message, Task, Timetable
-from autopar.runtime.execute.executable import Session
+from autopar.runtime.execute.session import Session
 
 
 class MicroBatchLoop(ABC):

@@ -9,8 +9,9 @@ import torch
 
 from autopar.ir.pipeline import Message, Task, Timetable
 from autopar.runtime.comm.messages import Delivery, Payload, share
-from autopar.runtime.execute.executable import Executable, Session
+from autopar.runtime.execute.executable import Executable
 from autopar.runtime.execute.micro_batches import MicroBatchLoop
+from autopar.runtime.execute.session import Session
 from autopar.runtime.execute.step import Step
 
 _SIZES, _USED = ("sizes",), ("used",)

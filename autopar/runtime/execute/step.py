@@ -14,7 +14,9 @@ from autopar.kernels.loss import projection
 from autopar.runtime.comm.transport import Transfer, Transport
 from autopar.runtime.execute.draws import Draws
 from autopar.runtime.execute.lazy_result import LazyResult
+from autopar.runtime.execute.outputs import Outputs
 from autopar.runtime.execute.paging import Paging
+from autopar.runtime.execute.rounds import Rounds
 from autopar.runtime.state.gradients import Gradients, OpenBucket, Reducer
 from autopar.runtime.state.stage_gradients import sum_over_stages
 
@@ -34,6 +36,9 @@ class Step(Paging):
     """What a pipeline stage gets from its neighbour and leaves for it. The timetable says when they travel."""
     reducer: Reducer | None = None
     """What can later reduce the buckets that this backward defers."""
+    rounds: Rounds | None = None
+    """Where some rank runs eagerly at stage 3, what the collectives are started through."""
+    outputs: Outputs | None = None
 
     def __post_init__(self) -> None:
         self.weights, self.world = self.gradients.weights, self.gradients.world
@@ -86,6 +91,10 @@ class Step(Paging):
 
         return LazyResult(shape, left.new_empty(0, dtype=dtype), [compute])
 
+    def show_gradient(self, gradient: torch.Tensor, index: int) -> torch.Tensor:
+        assert self.outputs
+        return self.outputs.show(gradient, index)
+
     def send(self, value: Any, name: str, axis: Axis) -> None:
         self.outbox[name] = value
 
@@ -102,6 +111,8 @@ class Step(Paging):
         return self.weights.stored(self.schedule.weights[index]).to(self.world.device)
 
     def start_gather(self, stored: torch.Tensor, index: int, axis: Axis) -> Transfer:
+        if self.rounds:
+            return self.rounds.gather([index])[index]
         return self.weights.start_gather(self.schedule.weights[index], stored, axis)
 
     def weight(self, flat: torch.Tensor, start: int, stop: int, shape: tuple[int, ...]) -> torch.Tensor:
@@ -126,10 +137,14 @@ class Step(Paging):
 
     def start_reduce(self, opened: OpenBucket, index: int, axis: Axis) -> Transfer:
         transport, flat, owner = Transport(self.world, axis), opened.sealed(), self.schedule.gradients[index].owner
+        if self.rounds:
+            self.rounds.await_turn()
         with self.world.guard("reducing gradients"):
             return transport.reduce_scatter(flat) if owner is None else transport.reduce(flat, owner)
 
     def start_replica_sum(self, share: OpenBucket | torch.Tensor, index: int, axis: Axis) -> Transfer:
+        if self.rounds and not self.schedule.gradients[index].is_sharded:
+            self.rounds.await_turn()
         with self.world.guard("reducing gradients"):
             return Transport(self.world, axis).all_reduce(_flat(share))
 

@@ -18,7 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from autopar.errors import AutoparError
 from autopar.runtime.comm.meeting import meet, wants_whole_state
 from autopar.runtime.comm.world import World
-from autopar.runtime.execute.executable import Session
+from autopar.runtime.execute.session import Session
 from autopar.runtime.offload.store import Store
 from autopar.runtime.optimizer.layout import Layout, localise
 from autopar.runtime.optimizer.probe import check_closure, check_in_turns, held_by, is_stock, stand_in
@@ -197,6 +197,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any
             closure = _evaluated(closure)
         args, kwargs = (args[:1], kwargs | {"closure": closure})
     for session in sessions:
+        session.clear_failed_backward()
         session.gradients.settle(before_step=True)
     args, tracked.swaps = (twin_of(optimizer), *args[1:]), []
     weakref.finalize(args[0], _after_raising, optimizer, tracked, tracked.swaps).atexit = False

@@ -57,19 +57,24 @@ class Gradients:
         self.weights, self.world = weights, weights.world
         self._deferred: dict[Bucket, Reducer] = {}
         self._homes: dict[Bucket, Callable[[], torch.Tensor | None]] = {}
-        self._accumulators: dict[int, torch.autograd.graph.Node] = {}
+        self.accumulators: dict[int, torch.autograd.graph.Node] = {}
+        is_moved = any(each.zero or each.offload for each in weights.partition.segments)
+        self.is_watching = self.world.size > 1 or is_moved
+        """False where autograd can be left to make `.grad`."""
+        self.receive: Callable[[int, torch.Tensor | None], None]
+        """What gets the gradients that autograd finds."""
         self.watch_autograd()
 
     def watch_autograd(self) -> None:
         """Catch gradients from outside the graphs. A parameter gets a new accumulator when its device changes."""
         for index, parameter in enumerate(self.weights.parameters):
-            if self.world.size > 1 and (parameter.is_floating_point() or parameter.is_complex()):
+            if self.is_watching and (parameter.is_floating_point() or parameter.is_complex()):
                 trainable = parameter.requires_grad
                 node = accumulator(parameter.requires_grad_())
                 parameter.requires_grad_(trainable)
-                if self._accumulators.get(index) is not node:
-                    node.register_prehook(partial(_from_outside, weakref.ref(self), index))
-                    self._accumulators[index] = node
+                if self.accumulators.get(index) is not node:
+                    node.register_prehook(partial(_from_autograd, weakref.ref(self), index))
+                    self.accumulators[index] = node
 
     def existing(self) -> frozenset[int]:
         return frozenset(index for index, parameter in enumerate(self.weights.parameters) if parameter.grad is not None)
@@ -179,7 +184,7 @@ class Gradients:
             raise AutoparError("Only some ranks have certain gradients so far. Run the last backward outside no_sync.")
 
     def add_from_outside(self, index: int, gradient: torch.Tensor) -> None:
-        """Average a gradient that autograd found outside the compiled graphs, such as that of an L2 penalty."""
+        """Average a gradient that no bucket has carried, such as that of an L2 penalty."""
         world, ownership = self.world, self.weights.ownership[index]
         world.roll_call(f"adding to the gradient of {ownership.name} from outside the model", "stage")
         mean = (gradient.detach().to_dense() / world.mesh.size("stage")).to(world.device).contiguous()
@@ -189,12 +194,12 @@ class Gradients:
         self.assign(index, local.clone() if earlier is None else local + local_part(earlier, ownership), False)
 
 
-def _from_outside(
+def _from_autograd(
     gradients: weakref.ref[Gradients], index: int, incoming: tuple[torch.Tensor | None]
 ) -> tuple[None] | None:
-    if incoming[0] is None or (alive := gradients()) is None:
+    if (alive := gradients()) is None:
         return None
-    alive.add_from_outside(index, incoming[0])
+    alive.receive(index, None if incoming[0] is None else incoming[0].detach())
     return (None,)
 
 

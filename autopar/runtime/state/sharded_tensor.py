@@ -6,7 +6,7 @@ together. Graphs and optimizers never see these; they work on the plain local te
 
 import itertools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NoReturn, Protocol
 
@@ -32,6 +32,15 @@ _LOCAL |= {"lerp_", "clamp_", "nan_to_num_", "clamp_min_", "clamp_max_", "eq", "
 _CONSTANT = {"detach", "empty_like", "zeros_like", "ones_like", "full_like"}
 _VERSIONS = itertools.count()
 WAYS_TO_SAVE = "Call autopar.save or the compiled model's save_pretrained, or save autopar.full_state_dict(model)."
+SERVERS: dict[int, Callable[[Any, Any, Any], Any]] = {}
+"""By a parameter's id, what runs the ops on it while the model runs eagerly."""
+
+
+def server_of(args: Iterable[Any], kwargs: dict[str, Any]) -> Callable[[Any, Any, Any], Any] | None:
+    for each in (*args, *kwargs.values()) if SERVERS else ():
+        if server := server_of(each, {}) if isinstance(each, list | tuple) else SERVERS.get(id(each)):
+            return server
+    return None
 
 
 class Family(Protocol):
@@ -222,6 +231,8 @@ class ShardedParameter(ShardedTensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         with without_torch_function():
+            if server := server_of(args, kwargs or {}):
+                return server(func, args, kwargs or {})
             try:
                 return func(*args, **(kwargs or {}))
             except _NeedsWhole:

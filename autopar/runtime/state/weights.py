@@ -1,8 +1,10 @@
 """The model's parameters on this rank, in flat segments."""
 
+import operator
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import nn
@@ -37,7 +39,7 @@ class Weights:
         assert program.partition
         partition, self.stores = program.partition, stores
         self.partition, self.world, self.described, self.splits = partition, world, described, program.splits
-        self.arrivals = Arrivals(world)
+        self.program, self.arrivals = program, Arrivals(world)
         self._holders = [program.holders(index) for index in range(len(described))]
         self.parameters: list[nn.Parameter] = list(model.parameters())
         self.ownership = [self._ownership(index) for index in range(len(described))]
@@ -47,6 +49,7 @@ class Weights:
         """Per segment, like `_flats`, the low-precision copies."""
         self._cast_from: dict[int, int] = {}
         """Per sharded parameter, the version of the master that its working copy holds."""
+        originals = list(self.parameters)
         homes: dict[int, list[tuple[nn.Module, str]]] = {}
         for module in model.modules():
             for name, parameter in own_parameters(module).items():
@@ -66,6 +69,7 @@ class Weights:
                 for module, name in homes[id(original)]:
                     own_parameters(module)[name] = placed
             self.release(segment)
+        _repoint(model, dict(zip(map(id, originals), self.parameters, strict=True)))
         self.masters = Masters(world, partition, self.parameters)
         self._indices = {id(parameter): index for index, parameter in enumerate(self.parameters)}
 
@@ -163,12 +167,11 @@ class Weights:
         """The parameters whose working copy may be out of date. An edit of a plain one leaves no trace, so it may."""
         segments = (each for each in self.partition.segments if each.working_dtype and self._is_here(each))
         working = (slot.parameter for each in segments for slot in each.bucket.slots)
-        return [
-            index
-            for index in working
-            if not isinstance(each := self.parameters[index], ShardedTensor)
-            or each.shard.version != self._cast_from.get(index)
-        ]
+        return list(filter(self.is_stale, working))
+
+    def is_stale(self, index: int) -> bool:
+        parameter = self.parameters[index]
+        return not isinstance(parameter, ShardedTensor) or parameter.shard.version != self._cast_from.get(index)
 
     def cast(self, index: int) -> None:
         """Bring this rank's part of a working copy up to date."""
@@ -250,3 +253,21 @@ class Weights:
         for index in changed:
             if isinstance(parameter := self.parameters[index], ShardedTensor):
                 parameter.shard.touch()
+
+
+def _repoint(model: nn.Module, successors: dict[int, nn.Parameter]) -> None:
+    """Update the attributes that hold parameters a second time, in a plain list, tuple or dict."""
+    seen: set[int] = set()
+
+    def updated(value: Any) -> Any:
+        if type(value) is tuple:
+            entries = tuple(map(updated, value))
+            return value if all(map(operator.is_, entries, value)) else entries
+        if type(value) in (list, dict) and id(value) not in seen:
+            seen.add(id(value))
+            for key in list(value) if type(value) is dict else range(len(value)):
+                value[key] = updated(value[key])
+        return successors.get(id(value), value)
+
+    for module in model.modules():
+        updated(vars(module))

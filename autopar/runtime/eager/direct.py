@@ -1,0 +1,32 @@
+"""Make a direct call of a submodule with sharded weights an eager call of its own."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from autopar.runtime.state.sharded_tensor import SERVERS
+from autopar.runtime.state.weights import Weights
+from autopar.torch_private import is_being_traced, own_call, redirect_calls
+
+Runner = Callable[[Callable[[], Any], frozenset[int]], Any]
+"""Given a forward and the parameters of its module."""
+
+
+def serve_direct_calls(model: nn.Module, weights: Weights, run: Runner) -> None:
+    """`run` is a method, which is used for as long as its object lives."""
+    runner, places = weakref.WeakMethod(run), weights.partition.places  # type: ignore[arg-type]
+    for module in model.modules():
+        indices = frozenset(map(weights.index_of, module.parameters()))
+        if sharded := [index for index in indices if places[index][0].zero == 3]:
+            redirect_calls(module, _entry(own_call(module), id(weights.parameters[sharded[0]]), indices, runner))
+
+
+def _entry(call: Any, parameter_id: int, indices: frozenset[int], runner: Callable[[], Any]) -> Callable[..., Any]:
+    def enter(*args: Any, **kwargs: Any) -> Any:
+        if is_being_traced() or parameter_id in SERVERS or (run := runner()) is None:
+            return call(*args, **kwargs)
+        return run(lambda: call(*args, **kwargs), indices)
+
+    return enter
