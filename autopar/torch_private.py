@@ -360,8 +360,9 @@ def gradient_hooks(tensor: torch.Tensor) -> int:
     return len(tensor._backward_hooks or ()) + len(tensor._post_accumulate_grad_hooks or ())
 
 
-def post_accumulate_hooks(tensor: torch.Tensor) -> list[Callable[[torch.Tensor], None]]:
-    return list((tensor._post_accumulate_grad_hooks or {}).values())
+def post_accumulate_hooks(tensor: torch.Tensor) -> dict[int, Callable[[torch.Tensor], None]]:
+    """In the dict that autograd reads them from."""
+    return tensor._post_accumulate_grad_hooks or {}
 
 
 def divert_hooks(tensor: torch.Tensor, instead: Callable[[Any], None]) -> dict[int, Callable[[Any], Any]]:
@@ -369,3 +370,10 @@ def divert_hooks(tensor: torch.Tensor, instead: Callable[[Any], None]) -> dict[i
     tensor.register_hook(instead)
     hooks = tensor._backward_hooks = OrderedDict()
     return hooks
+
+
+def move_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
+    """The gradient hooks of one leaf become the other's, and their handles still remove them."""
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if hooks := getattr(source, name):
+            setattr(target, name, hooks)

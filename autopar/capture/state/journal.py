@@ -77,7 +77,7 @@ class Journal:
             touch.source = self._locate()
             self.reads.append(touch)
             self.meet(touch.before if place.kind is Kind.CONTENTS else [touch.before])
-            if place.kind is not Kind.CACHED and (shown := self._shown(touch.before)) is not touch.before:
+            if (shown := self._shown(touch.before)) is not touch.before and place.kind is not Kind.CACHED:
                 touch.shown = shown
                 place.put(self._shown(place.get()) if touch.steps else shown)
         return place.get()

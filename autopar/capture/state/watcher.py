@@ -288,6 +288,8 @@ class Watcher:
             names = args.pop() if instruction.name == "CALL_KW" else instruction.argument
             kwargs = dict(zip(names, args[len(args) - len(names) :], strict=True))
             del args[len(args) - len(names) :]
+        if not isinstance(given, type):
+            self.accesses.read_class(given, "__call__")
         callee, args, kwargs = unwrapped(given, args, kwargs)
         values = [*args, *kwargs.values()]
         state.handles_fakes = any(type(each) in FAKES or is_symbolic(each) for each in values)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from autopar.errors import AutoparError
+from autopar.runtime.state.sharded_tensor import SERVERS
 from autopar.torch_private import edit_count, saving_hooks
 
 
@@ -31,6 +32,8 @@ class Saver:
         self._lent.setdefault(value.untyped_storage(), {})[parameter] = (span, edits)
 
     def pack(self, tensor: torch.Tensor) -> Any:
+        if id(tensor) in SERVERS:
+            tensor = tensor.detach()  # A custom function has saved the parameter itself. This gives its value.
         if type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided:
             offset = tensor.storage_offset()
             for parameter, (span, edits) in self._lent.get(tensor.untyped_storage(), {}).items():

@@ -17,9 +17,10 @@ from autopar.runtime.state.sharded_tensor import SERVERS, ShardedTensor, server_
 from autopar.runtime.state.weights import Weights
 from autopar.torch_private import edit_count, pytree, without_torch_function
 
-_METADATA = {"shape", "dtype", "ndim", "layout", "requires_grad", "grad", "is_leaf", "is_meta", "is_nested"}
-_METADATA |= {"size", "dim", "numel", "element_size", "is_floating_point", "is_complex", "__len__", "__set__"}
-_METADATA |= {"__hash__", "grad_fn", "_version", "is_sparse", "register_hook", "_backward_hooks", "__repr__"}
+_METADATA = {"size", "dim", "numel", "element_size", "is_floating_point", "is_complex", "register_hook"}
+_METADATA |= {"__len__", "__set__", "__hash__", "__repr__"}
+_VIEWS = {"T", "mT", "H", "mH", "real", "imag"}
+"""The only attributes that need a tensor's values."""
 _NARROWED = {"linear", "matmul", "__matmul__", "__rmatmul__", "mm", "bmm", "addmm", "baddbmm"}
 _NARROWED |= {f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)}
 """The functions for which autocast would make the 16-bit copy that is kept anyway."""
@@ -90,11 +91,16 @@ class EagerWeights:
 
     def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
         name = getattr(func, "__name__", "")
-        name = getattr(func.__self__, "__name__", name) if name == "__get__" else name
+        is_attribute = name == "__get__"
+        name = getattr(func.__self__, "__name__", name) if is_attribute else name
         is_edit = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
         if name in ("device", "is_cuda"):
             return self._world.device if name == "device" else self._world.device.type == "cuda"
-        if name in (*_METADATA, "data") or (is_edit and args and id(args[0]) in self._indices):
+        if (
+            name in _METADATA
+            or (is_attribute and name not in _VIEWS)
+            or (is_edit and args and id(args[0]) in self._indices)
+        ):
             return func(*args, **kwargs)
         if func is F.embedding and kwargs.get("max_norm") is not None:
             raise AutoparError("max_norm would rescale a copy of a sharded table. Give the embedding zero=0.")

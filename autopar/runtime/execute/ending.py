@@ -5,7 +5,7 @@ left, or from outside the model, as that of an L2 penalty does.
 """
 
 from collections.abc import Callable, Collection
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
@@ -41,6 +41,7 @@ class Ending:
         self.edited: set[int] = set()
         """The replicated parameters that an eager forward has changed."""
         self.is_collective = False
+        self._withheld: list[tuple[dict[int, Any], dict[int, Any]]] = []
         after_backward(self._end)
         self.has_ended = False
 
@@ -49,6 +50,10 @@ class Ending:
         self.present = {*(self._gradients.existing() if self.present is None else self.present), *present}
 
     def receive(self, index: int, gradient: torch.Tensor | None) -> None:
+        # Autograd is about to call these, before there is a `.grad`.
+        if hooks := post_accumulate_hooks(self._gradients.weights.parameters[index]):
+            self._withheld.append((hooks, dict(hooks)))
+            hooks.clear()
         if not (self.collector and self.collector.take(index, gradient)) and gradient is not None:
             self.late[index] = self.late[index] + gradient if index in self.late else gradient
 
@@ -57,9 +62,18 @@ class Ending:
         if collector:
             collector.finish()
 
+    def close(self) -> None:
+        """All that is done after a backward that has raised."""
+        self.has_ended = True
+        if self.collector:
+            self.collector.abandon()
+        while self._withheld:
+            hooks, entries = self._withheld.pop()
+            hooks.update(entries)
+
     def _end(self) -> None:
         self.finish_collecting()
-        self.has_ended = True
+        self.close()
         gradients, late, self.late = self._gradients, self.late, {}
         parameters, own = gradients.weights.parameters, (late, self.present or (), self.edited)
         said = frozenset(3 * index + kind for kind, indices in enumerate(own) for index in indices)
@@ -76,7 +90,7 @@ class Ending:
             if edited and not is_local:
                 self._refuse_drift(edited)
             for index in sorted({*present, *all_late}):
-                for hook in post_accumulate_hooks(parameters[index]):
+                for hook in list(post_accumulate_hooks(parameters[index]).values()):
                     hook(parameters[index])
 
     def _refuse_drift(self, edited: list[int]) -> None:

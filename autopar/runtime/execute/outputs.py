@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from autopar.errors import AutoparError
-from autopar.torch_private import after_backward, divert_hooks, edit_count, is_plain_backward
+from autopar.torch_private import after_backward, divert_hooks, edit_count
 
 WAY_OUT = "Use Strategy(capture='eager')."
 
@@ -28,9 +28,8 @@ class Outputs:
         self._direct: dict[int, torch.Tensor] = {}
 
     def _on_gradient(self, gradient: torch.Tensor | None) -> None:
-        if not is_plain_backward():
-            self._has_run = False
-            after_backward(self._require_run)
+        self._has_run = False
+        after_backward(self._require_run)
 
     def _require_run(self) -> None:
         if not self._has_run:

@@ -74,8 +74,7 @@ class Session:
     def clear_failed_backward(self) -> None:
         """Torch tells nobody when a backward raises."""
         if self._ending and not is_in_backward():
-            if self._ending.collector:
-                self._ending.collector.abandon()
+            self._ending.close()
             self._ending = None
 
     def finish_step(self, changed: frozenset[int]) -> None:

@@ -19,7 +19,7 @@ from autopar.runtime.state.late_weights import Arrivals
 from autopar.runtime.state.masters import Masters
 from autopar.runtime.state.placement import Placement
 from autopar.runtime.state.sharded_tensor import Shard, ShardedParameter, ShardedTensor
-from autopar.torch_private import is_profiling, own_parameters
+from autopar.torch_private import is_profiling, move_hooks, own_parameters
 
 RETIRED: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
 """By id, the parameters that `compile` has replaced. An optimizer that holds one would train nothing."""
@@ -146,6 +146,7 @@ class Weights:
             # Through `.data`, so that it does not share its count of edits with the rest of its segment.
             placed = nn.Parameter(local.data, original.requires_grad)
         vars(placed).update(vars(original))
+        move_hooks(original, placed)
         original.data = original.new_empty(0)
         RETIRED[id(original)] = original
         return placed
