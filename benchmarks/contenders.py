@@ -72,7 +72,9 @@ class AutoparTrainer(Trainer):
     def finish(self) -> None:
         self.model._engine.weights.flush()
 
-    def collectives_per_step(self) -> int:
+    def collectives_per_step(self) -> int | None:
+        if "forward" not in self.model.graphs:
+            return None
         nodes = (node for module in self.model.graphs.values() for node in module.graph.nodes)
         return sum(getattr(node.target, "__name__", "").startswith("start_") for node in nodes)
 
@@ -206,6 +208,7 @@ CONTENDERS = {
         ours("autopar-1", "autopar stage 1", ("zero-redundancy",), zero=1),
         ours("autopar-2", "autopar stage 2", ("ddp", "fsdp2", "fairscale", "deepspeed-2", "autopar-greedy"), zero=2),
         ours("autopar-3", "autopar stage 3", ("fsdp2-reshard", "deepspeed-3"), zero=3),
+        ours("autopar-eager", "autopar stage 3, eager", ("fsdp2-reshard", "autopar-3"), zero=3, capture="eager"),
         ours("autopar-inductor", "autopar stage 2 with Inductor", ("ddp-compile",), zero=2, compiler="inductor"),
         ours("autopar-greedy", "autopar stage 2, greedy, no buckets", zero=2, partition="greedy", bucket_mb=0),
         Contender("dtensor-tp", "DTensor tp=2", with_dtensor, tensor_parallel=True),

@@ -2,7 +2,7 @@
 
 import contextvars
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -75,6 +75,8 @@ class Attempt:
         self.leaves: dict[Record, torch.Tensor] = {}
         self.names: dict[Record, str] = {}
         self.inner_results: dict[int, int] = {}
+        self._hooks = ExitStack()
+        """The collector cannot see through autograd's nodes, so a hook that stayed would keep the model for ever."""
         self.watcher = Watcher(self._stand_in, lambda fake: self.reals.get(id(fake)))
         self.symbols: dict[str, tuple[torch.SymInt, int, int]] = {}
         self.sizes: list[tuple[int | str, ...]] = []
@@ -139,6 +141,7 @@ class Attempt:
                 self.recorder.revealing() if self.approach.reveals else nullcontext(),
                 self.branches.watching(),
                 self.recorder,
+                self._hooks,
             ):
                 yield
         finally:
@@ -263,7 +266,7 @@ class Attempt:
                 f"tangent_{index}"
             )
             if root.grad_fn:
-                root.register_hook(partial(self._count_terms, index))
+                self._hooks.enter_context(root.register_hook(partial(self._count_terms, index)))
         custom = [
             node
             for node in autograd_nodes(roots.values())
@@ -271,8 +274,8 @@ class Attempt:
         ]
         for node in custom:
             # A hand-written backward need not be linear, so whether it runs cannot be read from its data flow.
-            node.register_prehook(lambda outputs: recorder.depend(outputs, on=outputs))
-            node.register_hook(lambda inputs, outputs: recorder.depend(inputs, on=outputs))
+            self._hooks.enter_context(node.register_prehook(lambda outputs: recorder.depend(outputs, on=outputs)))
+            self._hooks.enter_context(node.register_hook(lambda inputs, outputs: recorder.depend(inputs, on=outputs)))
         reassigned = recorder.reassigned.copy()
         with torch.autocast(self.device.type, enabled=False):
             if any(type(node).__name__ == "CheckpointFunctionBackward" for node in custom):

@@ -85,6 +85,8 @@ def _search(start: Callable[[Approach, Findings], Attempt], symbolic: frozenset[
                 refusal = Untraceable(str(error) if is_refusal else _explained(error))
                 refusal.premises = attempt.premises()
                 raise refusal from error
+        finally:
+            vars(attempt).clear()  # Its parts refer to each other, and would hold the batch until a collection.
 
 
 def _batch_and_sequence_dims(call: Call) -> Iterator[tuple[int, int]]:

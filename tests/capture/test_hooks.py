@@ -162,12 +162,17 @@ def test_output_that_the_loss_is_computed_from_shows_its_whole_gradient(ranks, z
     ranks.run(2, check_training, Staged, strategy, watch_inner_output, also_direct=also_direct)
 
 
+class WithView(Mlp):
+    def forward(self, x):
+        return (output := super().forward(x)), output[:, :2]
+
+
 def test_what_a_graph_cannot_show_of_its_outputs_is_refused():
     model, batch = autopar.compile(Workload(Staged).model()), ZOO["mlp"].batch()
     hidden, _, loss = model(**batch)
     with pytest.raises(autopar.AutoparError, match="retain_grad"):
         torch.autograd.grad(loss + hidden.sum(), hidden)
-    hidden, part, _ = model(**batch)
-    hidden.mul_(3)
+    output, part = autopar.compile(Workload(WithView).model())(**batch)
+    output.mul_(3)
     with pytest.raises(autopar.AutoparError, match="view of it"):
         part.sum().backward()

@@ -169,9 +169,9 @@ def swallowed(self, y, x, ids):
 @pytest.mark.parametrize(
     "body", [written_by_an_activation, swallowed, lambda self, y, x, ids: y if (ids + torch.rand(3)).sum() > 4 else -y]
 )
-def test_a_branch_on_more_than_the_inputs_is_refused(body):
+def test_a_branch_on_more_than_the_inputs_gets_no_graph(body):
     with pytest.raises(autopar.AutoparError, match=r"test_value_guards\.py"):
-        autopar.compile(Tested(body))(torch.ones(2, 4), torch.tensor(IDS[0]))
+        autopar.compile(Tested(body), {"capture": "graph"})(torch.ones(2, 4), torch.tensor(IDS[0]))
 
 
 def checked(self, y, x, ids):

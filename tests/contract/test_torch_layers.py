@@ -96,9 +96,9 @@ class ClampsItsWeight(Projected):
         return self.projection(x)
 
 
-def test_assigning_to_the_data_of_a_parameter_in_forward_is_refused():
+def test_assigning_to_the_data_of_a_parameter_in_forward_gets_no_graph():
     with pytest.raises(autopar.AutoparError, match=r"\.data of projection.weight"):
-        autopar.compile(ClampsItsWeight())(torch.ones(2, FEATURES))
+        autopar.compile(ClampsItsWeight(), {"capture": "graph"})(torch.ones(2, FEATURES))
 
 
 def test_compiled_module_has_the_length_and_attributes_of_the_original():

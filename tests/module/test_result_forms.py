@@ -75,9 +75,9 @@ class RawKernel(nn.Linear):
         return super().forward(out)
 
 
-def test_a_kernel_that_takes_addresses_is_refused_with_its_line():
-    with pytest.raises(autopar.AutoparError, match=r"address at .*test_result_forms\.py.*custom_op"):
-        autopar.compile(RawKernel(4, 4))(torch.ones(1, 4))
+def test_a_kernel_that_takes_addresses_gets_no_graph_and_its_line_is_named():
+    with pytest.raises(autopar.AutoparError, match=r"address at .*test_result_forms\.py.*torch\.library"):
+        autopar.compile(RawKernel(4, 4), {"capture": "graph"})(torch.ones(1, 4))
 
 
 @torch.library.custom_op("autopar_tests::noise_like", mutates_args=())

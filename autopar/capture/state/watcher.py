@@ -37,8 +37,8 @@ _APPENDS = {(list, "append"), (deque, "append"), (set, "add")}
 _TYPE_TESTS = (type, isinstance, issubclass, callable, super, id)
 _FORMATTERS = (str, repr, format, ascii, str.format)
 _MESSAGES = ("print", "warn", "join", "strip", "format")
-_EAGERS_TOO = (AttributeError, LookupError, StopIteration, ImportError)
-"""Errors that code commonly expects, and that fake tensors do not cause."""
+_OF_FAKES = (RuntimeError, TypeError, ValueError, AssertionError)
+"""What torch raises where it cannot do with a fake what it could with a real tensor."""
 
 
 class _Stopped(BaseException):
@@ -88,6 +88,7 @@ class Watcher:
         finally:
             was_replaced = sys.gettrace() is not hook
             sys.settrace(outer)
+            self._running = None
         if self.failure:
             raise self.failure
         if was_replaced and self._refuses:
@@ -110,7 +111,7 @@ class Watcher:
         if id(code) not in self._handlers:
             listed = decode(code)
             handlers = {offset: (found, each) for offset, each in listed.items() if (found := self._handler(each))}
-            self._handlers[id(code)] = code, handlers, [e.number for e in listed.values() if e.name == "MAKECELL"]
+            self._handlers[id(code)] = code, handlers, [e.number for e in listed.values() if e.name == "MAKE_CELL"]
         _, handlers, cells = self._handlers[id(code)]
         state = _Frame(frame, Entries(frame), is_model_code(code.co_filename))
         self._begin(state, cells)
@@ -124,6 +125,8 @@ class Watcher:
                     self._stop(frame, error)
             elif event == "exception" and state.is_models:
                 self._note(argument[1], state)
+            elif event == "return":
+                frame.f_trace = None  # It refers to the frame, and so would keep all callers' locals alive.
             return frame.f_trace
 
         frame.f_trace, frame.f_trace_opcodes = on_event, True
@@ -159,7 +162,7 @@ class Watcher:
         is_from_torch = state.handles_fakes and (
             last[0] is state.frame or not is_model_code(last[0].f_code.co_filename)
         )
-        if isinstance(error, Exception) and (is_ours or (is_from_torch and not isinstance(error, _EAGERS_TOO))):
+        if isinstance(error, _OF_FAKES) and (is_ours or is_from_torch):
             self.failure = self.failure or error
 
     def _handler(self, instruction: Instruction) -> Callable[[_Frame, Instruction], None] | None:
