@@ -19,7 +19,7 @@ from autopar.capture.nesting import (
     is_attention_cache,
 )
 from autopar.capture.premises import ArgumentCopy, Premises, Reference
-from autopar.capture.state.disguise import FAKES, is_marked
+from autopar.capture.state.disguise import is_marked
 from autopar.capture.state.journal import Journal
 from autopar.capture.state.places import CELL, Kind, Place, Write, referent_tensor
 from autopar.errors import CaptureError
@@ -96,9 +96,7 @@ class Outcome:
             contents = [Place(cell, Kind.MEMBER, CELL).get() for cell in value.__closure__ or ()]
             contents += value.__defaults__ or ()
             return all(
-                isinstance(each, (*SCALARS, types.FunctionType))
-                or (self._journal.is_old(each) and type(each) not in FAKES)
-                for each in contents
+                isinstance(each, (*SCALARS, types.FunctionType)) or self._journal.is_old(each) for each in contents
             )
         return not isinstance(value, nn.Module | types.GeneratorType | torch.Generator | weakref.ref)
 

@@ -28,7 +28,7 @@ SIZES = {
     r"\w+_token_(id|index)": 2,
     r"max_position_embeddings|n_positions|max_target_positions|max_seq_len": 64,
     r"max_source_positions": FRAMES // 2,
-    r"(mamba_)?chunk_size": 8,
+    r"(mamba_)?chunk_size|block_size|num_global_tokens": 8,
 }
 
 

@@ -99,8 +99,6 @@ class Accesses:
     def _read_of_fake(self, fake: Any, name: str) -> None:
         if (real := self._real_of(fake)) is None:
             return
-        if name == "grad":
-            raise Unguardable("reads the gradient of one of its tensors")
         if class_entry(type(fake), name) is MISSING and name not in vars(fake):
             value = self.journal.read(Place(self.namespace(real), Kind.ITEM, name))
             if value is not MISSING:

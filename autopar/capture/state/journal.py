@@ -53,7 +53,7 @@ class Journal:
     def meet(self, values: Iterable[Any]) -> None:
         for value in values:
             self.seen.add(id(value))
-            if id(value) in self.old or id(value) in self._stored:
+            if id(value) in self.old or id(value) in self._stored or type(value) in FAKES:
                 continue
             self.old[id(value)] = value
             if isinstance(value, tuple):

@@ -212,6 +212,8 @@ class Watcher:
 
     def _attribute(self, state: _Frame, instruction: Instruction) -> None:
         owner, name = state.entries[instruction.top - 1], instruction.argument
+        if name == "grad" and state.is_models and self._real_of(owner) is not None:
+            raise Unguardable("reads the gradient of one of its tensors")
         if name == "__class__" and state.is_models:
             state.entries[instruction.top - 1] = of_real_type(owner)
         state.tally = self.accesses.read_attribute(owner, name, instruction.is_tally) or state.tally
