@@ -29,6 +29,18 @@ SIZES = {
     r"max_position_embeddings|n_positions|max_target_positions|max_seq_len": 64,
     r"max_source_positions": FRAMES // 2,
     r"(mamba_)?chunk_size|block_size|num_global_tokens": 8,
+    r"mamba_(n_|num_)heads": 4,
+    r"mamba_(d_head|head_dim|d_state)|ssm_state_size|context_size": 16,
+}
+UNSET = r"head_dim|num_key_value_heads|num_experts_per_tok|n_routed_experts|vocab_size|pad_token_id"
+"""Sizes that a default config may leave open."""
+DERIVED = ("per_layer_config", "out_features", "out_indices", "stage_names")
+SPECIAL = {
+    "gpt_neo": {"attention_types": [[["global", "local"], 1]], "attention_layers": ["global", "local"]},
+    "mamba2": {"num_heads": 4, "head_dim": 16},
+    "mobilebert": {"intra_bottleneck_size": 16, "true_hidden_size": 16},
+    "xmod": {"default_language": "en_XX"},
+    "wav2vec2-bert": {"vocab_size": VOCABULARY},
 }
 
 
@@ -44,27 +56,31 @@ def _shrunk(values: dict[str, Any], task: str) -> dict[str, Any]:
         sizes = [size for pattern, size in SIZES.items() if re.fullmatch(pattern, str(name))]
         if isinstance(value, dict):
             value = _shrunk(value, task)
+        elif value is None and re.fullmatch(UNSET, str(name)):
+            value = sizes[-1] if name != "pad_token_id" else 1
+        elif name == "use_cache":
+            value = not any("mamba" in str(each) or "linear" in str(each) or "lru" in str(each) for each in values)
         elif isinstance(value, float) and "drop" in name:
             value = 0.0
         elif name in ("depths", "num_blocks") and isinstance(value, list | tuple):
             value = [1] * len(value)
         elif name == "conv_dim":
             value = [16] * len(value)
-        elif isinstance(value, list | tuple) and len(value) == depth and "layer" in name:
-            value = [value[0], value[-1]]
+        elif isinstance(value, list | tuple) and len(value) == depth and name not in ("depths", "hidden_sizes"):
+            value = [min(each, 48) if "size" in name else each for each in (value[0], value[-1])]
         elif type(value) is int and sizes and (task != "image" or name != "hidden_dim"):
             value = min(value, sizes[-1])
         shrunk[name] = value
     if "qk_rope_head_dim" in shrunk:
         shrunk = {name: each for name, each in shrunk.items() if name not in ("head_dim", "qk_head_dim")}
-    return shrunk
+    return {name: each for name, each in shrunk.items() if name not in DERIVED}
 
 
 def tiny_model(task: str, name: str) -> torch.nn.Module:
     import transformers
 
     default = transformers.AutoConfig.for_model(name)
-    values = _shrunk(default.to_dict(), task)
+    values = _shrunk(default.to_dict(), task) | SPECIAL.get(name, {})
     if task in ("seq2seq", "speech"):
         values |= {key: 1 for key in ("decoder_start_token_id", "pad_token_id") if values.get(key) is None}
     config, build = type(default).from_dict(values), getattr(transformers, TASKS[task][1]).from_config
@@ -92,6 +108,7 @@ def batch_for(task: str, model: Any, seed: int) -> dict[str, torch.Tensor]:
         shape = (
             (2, width, FRAMES) if config.model_type == "whisper" else (2, FRAMES * (2 if task == "ctc" else 1), width)
         )
-        return {"input_features": torch.randn(shape), "labels": ids[:, :4]}
+        mask = {"attention_mask": torch.ones(shape[:2], dtype=torch.long)} if task == "ctc" else {}
+        return {"input_features": torch.randn(shape), **mask, "labels": ids[:, :4].clone()}
     mask = (torch.arange(8) < torch.tensor([[8], [5]])).long()
     return {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
