@@ -377,3 +377,8 @@ def move_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
     for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
         if hooks := getattr(source, name):
             setattr(target, name, hooks)
+
+
+def allow_foreach(kind: type) -> None:
+    """Register a tensor subclass for the foreach ops of gradient clipping, as DTensor does."""
+    torch.utils._foreach_utils._foreach_supported_types.append(kind)

@@ -30,6 +30,7 @@ class Trainer:
 
     model: nn.Module
     optimizer: torch.optim.Optimizer
+    clips: bool = False
 
     def step(self, batch: Batch) -> float:
         loss = self.model(**batch).loss
@@ -38,6 +39,8 @@ class Trainer:
 
     def update(self, loss: Tensor) -> None:
         loss.backward()
+        if self.clips:
+            nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
         self.optimizer.step()
         self.optimizer.zero_grad()
 
@@ -177,6 +180,10 @@ class Contender:
     def batch(self, workload: Workload) -> Batch:
         """Tensor-parallel ranks work together on rank 0's batch."""
         return workload.batch(0 if self.tensor_parallel else dist.get_rank())
+
+    def takes(self, workload: Workload) -> bool:
+        """Those that have no use for the stock `clip_grad_norm_` sit out the workloads that clip."""
+        return not workload.clips or (self.package in ("torch", "autopar") and not self.tensor_parallel)
 
     @property
     def installed(self) -> bool:

@@ -55,7 +55,7 @@ def chosen_workloads(arguments: argparse.Namespace) -> list[Workload]:
     if not arguments.shape:
         return [WORKLOADS[name] for name in arguments.workload or WORKLOADS]
     named = [WORKLOADS[name] for name in arguments.workload or ["short"]]
-    return [replace(workload, shape=shape) for workload in named for shape in arguments.shape]
+    return [replace(workload, shape=shape, lengths=(), documents=()) for workload in named for shape in arguments.shape]
 
 
 def race(names: list[str], workload: Workload, rounds: int, malloc: str) -> dict[str, Measurement]:
@@ -82,11 +82,12 @@ def main() -> None:
     for workload in chosen_workloads(arguments):
         shape = workload.shape
         rounds = arguments.rounds or (5 if shape.sequences * shape.length <= 128 else 3)
-        results = race(installed, workload, rounds, arguments.malloc) if installed else {}
+        starters = [name for name in installed if CONTENDERS[name].takes(workload)]
+        results = race(starters, workload, rounds, arguments.malloc) if starters else {}
         wrong += [f"{name} at {workload}" for name in diverged(results)]
         sections = [
             f"### {workload}",
-            results_table(names, results),
+            results_table([name for name in names if CONTENDERS[name].takes(workload)], results),
             f"Timed steps: {rounds}. The loss is that of step {WARMUP_STEPS + rounds}."
             + (" Without communication the ranks train apart, so that loss is its own." * (BASELINE.name in results))
             + SHARED_BATCH * any(CONTENDERS[name].tensor_parallel for name in results),

@@ -68,6 +68,7 @@ def warm_up(name: str, workload: Workload, batch: Batch) -> tuple[Trainer, int]:
     def build() -> Trainer:
         contender, model = CONTENDERS[name], workload.model.build()
         trainer = contender.prepare(model, batch) if contender.needs_example else contender.prepare(model)
+        trainer.clips = workload.clips
         trainer.step(batch)
         return trainer
 

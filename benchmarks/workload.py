@@ -31,6 +31,8 @@ class Llama:
     mlp: int = 1408
     heads: int = 8
     vocabulary: int = VOCABULARY
+    is_tied: bool = False
+    use_cache: bool = True
 
     def build(self) -> LlamaForCausalLM:
         """Build the model in fp32, with the same weights on every call and every rank."""
@@ -42,6 +44,8 @@ class Llama:
             num_attention_heads=self.heads,
             num_key_value_heads=self.heads // 2,
             vocab_size=self.vocabulary,
+            tie_word_embeddings=self.is_tied,
+            use_cache=self.use_cache,
         )
         return LlamaForCausalLM(config)
 
@@ -52,12 +56,31 @@ class Workload:
     shape: Shape
     has_mask: bool = False
     """Whether the batch has a tokenizer's mask, all ones."""
+    lengths: tuple[int, ...] = ()
+    """Of the rows, which are padded on the right and have no labels in their first half."""
+    documents: tuple[int, ...] = ()
+    """The lengths of the documents that are packed into each row."""
+    clips: bool = False
 
     def __str__(self) -> str:
-        return f"{self.shape} tokens per rank" + (", with a full mask" if self.has_mask else "")
+        notes = {
+            "a full mask": self.has_mask,
+            "padding": self.lengths,
+            "packing": self.documents,
+            "clipping": self.clips,
+        }
+        named = " and ".join(note for note, applies in notes.items() if applies)
+        return f"{self.shape} tokens per rank" + (f", with {named}" if named else "")
 
     def batch(self, rank: int) -> Batch:
         batch = build_batch(self.shape, rank, self.model.vocabulary)
+        if self.lengths:
+            lengths, positions = torch.tensor(self.lengths)[:, None], torch.arange(self.shape.length)
+            labels = batch["labels"].masked_fill((positions < lengths // 2) | (positions >= lengths), -100)
+            return batch | {"attention_mask": (positions < lengths).long(), "labels": labels}
+        if self.documents:
+            positions = torch.cat([torch.arange(each) for each in self.documents])
+            return batch | {"position_ids": positions.expand_as(batch["input_ids"])}
         return batch | {"attention_mask": torch.ones_like(batch["input_ids"])} if self.has_mask else batch
 
 
@@ -65,6 +88,21 @@ WORKLOADS = {
     "short": Workload(Llama(), Shape(1, 128)),
     "medium": Workload(Llama(), Shape(2, 256)),
     "long": Workload(Llama(layers=2, hidden=256, mlp=768, heads=4, vocabulary=2048), Shape(1, 4096), has_mask=True),
+    "chat": Workload(
+        Llama(layers=6, hidden=384, mlp=1152, heads=6, vocabulary=24576, is_tied=True, use_cache=False),
+        Shape(6, 256),
+        lengths=(256, 190, 140, 110, 85, 64),
+        clips=True,
+    ),
+    "packed": Workload(
+        Llama(layers=2, hidden=256, mlp=768, heads=4, vocabulary=2048, use_cache=False),
+        Shape(1, 4096),
+        documents=(1100, 300, 700, 150, 900, 446, 500),
+        clips=True,
+    ),
+    "host-bound": Workload(
+        Llama(layers=32, hidden=32, mlp=96, heads=4, vocabulary=64, use_cache=False), Shape(1, 8), clips=True
+    ),
 }
 
 

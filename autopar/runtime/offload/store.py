@@ -237,6 +237,10 @@ def _read_in(extent: Extent, start: int, length: int, to_edit: bool) -> None:
         _libc().madvise(extent.address + start, length, mmap.MADV_WILLNEED)  # Linux before 5.14.
 
 
+def has_disk_stores() -> bool:
+    return bool(_DISKS)
+
+
 def release(tensor: torch.Tensor) -> None:
     """For code that has used a plain tensor which may lie in a mapped file."""
     for store in _DISKS:

@@ -6,7 +6,7 @@ together. Graphs and optimizers never see these; they work on the plain local te
 
 import itertools
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NoReturn, Protocol
 
@@ -15,9 +15,10 @@ import torch.distributed as dist
 
 from autopar.errors import AutoparError
 from autopar.runtime.comm.meeting import meet
-from autopar.runtime.offload.store import release
+from autopar.runtime.offload.store import has_disk_stores, release
 from autopar.runtime.state.placement import Placement
 from autopar.torch_private import (
+    allow_foreach,
     no_torch_function,
     pytree,
     returns_something,
@@ -30,6 +31,7 @@ aten = torch.ops.aten
 _LOCAL = {"copy_", "fill_", "zero_", "empty_like", "zeros_like", "ones_like", "full_like", "masked_fill_"}
 _LOCAL |= {"lerp_", "clamp_", "nan_to_num_", "clamp_min_", "clamp_max_", "eq", "ne"}
 _CONSTANT = {"detach", "empty_like", "zeros_like", "ones_like", "full_like"}
+_CLIPPING = (aten._foreach_norm.Scalar, aten._foreach_mul_.Tensor)
 _VERSIONS = itertools.count()
 WAYS_TO_SAVE = "Call autopar.save or the compiled model's save_pretrained, or save autopar.full_state_dict(model)."
 SERVERS: dict[int, Callable[[Any, Any, Any], Any]] = {}
@@ -94,14 +96,25 @@ class Shard:
         return self.norms[order].clone()
 
 
+def _in_turns(parts: list[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+    """All at once, unless they may lie in a mapped file. Then the pages of each go before the next is read."""
+    if not has_disk_stores():
+        yield parts
+        return
+    for each in parts:
+        yield [each]
+        release(each)
+
+
 def _norms(shards: list[Shard], order: float) -> torch.Tensor:
     world, is_max = shards[0].placement.world, order == float("inf")
     values = torch.zeros(len(shards), dtype=torch.float64, device=world.device)
-    for position, shard in enumerate(shards):
-        if shard.local.numel():
-            wide = torch.promote_types(shard.local.dtype, torch.float32)
-            values[position] = torch.linalg.vector_norm(shard.local, order, dtype=wide)
-            release(shard.local)
+    here = {position: shard.local for position, shard in enumerate(shards) if shard.local.numel()}
+    for dtype, device in {(each.dtype, each.device) for each in here.values()}:
+        alike = {position: each for position, each in here.items() if (each.dtype, each.device) == (dtype, device)}
+        wide = torch.promote_types(dtype, torch.float32)
+        norms = [norm for some in _in_turns(list(alike.values())) for norm in aten._foreach_norm(some, order, wide)]
+        values[list(alike)] = torch.stack(norms).to(values)
     # A maximum over ranks may drop a NaN, so each value travels with a flag for that.
     values = torch.stack((values.nan_to_num(0.0, float("inf")), values.isnan().double())) if is_max else values**order
     for axis in sorted({axis for shard in shards for axis in shard.placement.axes}):
@@ -192,6 +205,9 @@ class ShardedTensor(_Gathering):
         return f"ShardedTensor({self.shard.placement.name}, shape={tuple(self.shape)}, local={self.shard.local!r})"
 
 
+allow_foreach(ShardedTensor)
+
+
 def _host_copy(tensor: torch.Tensor) -> torch.Tensor | None:
     if not isinstance(tensor, ShardedTensor) or tensor.host_copy is None:
         return None
@@ -280,7 +296,32 @@ def _source(tensor: Any) -> tuple[Shard, Callable[[torch.Tensor], torch.Tensor]]
     return (tensor.base, tensor.chain) if isinstance(tensor, ShardedView) else (tensor.shard, lambda whole: whole)
 
 
+def _clip(func: Any, tensors: list[torch.Tensor], operand: Any = 2, dtype: Any = None) -> Any:
+    """The two ops of `clip_grad_norm_`, without a dispatch per tensor. NotImplemented for what they do not cover."""
+    if not all(type(each) in (ShardedTensor, torch.Tensor) and not each.requires_grad for each in tensors):
+        return NotImplemented
+    shards = [each.shard if isinstance(each, ShardedTensor) else None for each in tensors]
+    if func is aten._foreach_norm.Scalar:
+        if dtype or operand <= 0:
+            return NotImplemented
+        return [
+            shard.norm(float(operand)).to(each.dtype.to_real()) if shard else torch.linalg.vector_norm(each, operand)
+            for each, shard in zip(tensors, shards, strict=True)
+        ]
+    if type(operand) is not torch.Tensor:
+        return NotImplemented
+    parts = [shard.settled() if shard else each for each, shard in zip(tensors, shards, strict=True)]
+    for some in _in_turns([each for each in parts if each.numel()]):
+        if some:
+            func(some, operand)
+    for shard in filter(None, shards):
+        shard.touch()
+    return None
+
+
 def _dispatch(func: Any, args: Any, kwargs: Any) -> Any:
+    if func in _CLIPPING and (out := _clip(func, *args, **kwargs)) is not NotImplemented:
+        return out
     name, first = func.overloadpacket.__name__, args[0]
     tensors = [each for each in pytree.tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
     if name.startswith("new_"):
