@@ -10,6 +10,8 @@ from autopar.ir.facts import Size, TensorType, facts, shape, tensor_types
 
 PASSES_OVER_SCORES = 8
 """About how often the chunked loss writes or reads each score."""
+TILE_ROWS = 256
+"""How many queries tiled attention takes at a time."""
 
 
 def _input(node: fx.Node, name: str) -> TensorType:

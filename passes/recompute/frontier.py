@@ -105,7 +105,7 @@ def _is_repeatable(node: fx.Node) -> bool:
     if ops.is_random(node):
         return ops.argument(node, "generator") is None
     # A library's own op may draw random numbers without saying so.
-    return not ops.has_effect(node) and getattr(node.target, "namespace", "aten") in ("aten", "prims")
+    return not ops.has_effect(node) and getattr(node.target, "namespace", "aten") in ("aten", "prims", "autopar")
 
 
 def _seconds(program: Program, node: fx.Node, costs: CostModel) -> float:

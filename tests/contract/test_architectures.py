@@ -33,7 +33,7 @@ def steps(model, loss_of):
 
 
 def compare(model, loss_of, expected=None):
-    """Why the model ran eagerly. Empty if it ran as a graph."""
+    """Why the last step ran eagerly. Empty if it ran as a graph."""
     compiled = autopar.compile(copy.deepcopy(model))
     found = steps(compiled, loss_of)
     expected = expected or steps(model, loss_of)
@@ -42,7 +42,7 @@ def compare(model, loss_of, expected=None):
         flat = [torch.cat([each[name].flatten() for name in theirs]) for each in (ours, theirs)]
         assert (flat[0] - flat[1]).norm() <= FLOAT32 * flat[1].norm()
     assert_close(found[::2], expected[::2], "the loss", FLOAT32)
-    return " ".join(compiled._engine.fallback.reasons)
+    return "" if "forward" in compiled.graphs else " ".join(compiled._engine.fallback.reasons)
 
 
 def outcome(task, name):

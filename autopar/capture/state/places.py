@@ -5,6 +5,7 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from contextlib import suppress
 from enum import Enum
+from functools import lru_cache
 from itertools import chain
 from types import CellType, WrapperDescriptorType
 from typing import Any, NamedTuple
@@ -25,7 +26,8 @@ def is_builtin(kind: type) -> bool:
     return not kind.__flags__ & _HEAP_TYPE or bool(kind.__flags__ & _IMMUTABLE_TYPE)
 
 
-def builtin_base(kind: type) -> Any:
+@lru_cache(maxsize=1024)
+def builtin_base(kind: Any) -> Any:
     """Its methods reach an instance's data without running the subclass's code."""
     return next(filter(is_builtin, kind.__mro__))
 
