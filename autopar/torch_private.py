@@ -379,6 +379,6 @@ def move_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
             setattr(target, name, hooks)
 
 
-def allow_foreach(kind: type) -> None:
+def allow_foreach(kind: type[torch.Tensor]) -> None:
     """Register a tensor subclass for the foreach ops of gradient clipping, as DTensor does."""
     torch.utils._foreach_utils._foreach_supported_types.append(kind)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import sympy
 import torch
 from torch import nn
@@ -217,6 +218,10 @@ class Attempt:
         results = outcome.results.values
         if any(id(each) in self.watcher.accesses.tagged for each in (*results, *self.fakes.values())):
             raise CaptureError("The model sets an attribute on a tensor that outlives the call, which a graph drops.")
+        if any(isinstance(each, torch.Tensor) and each.retains_grad for each in results):
+            raise CaptureError("The model calls retain_grad() on a tensor that outlives the call.")
+        if self.recorder.edits_an_array and any(isinstance(each, np.ndarray) for each in journal.old.values()):
+            raise CaptureError(f"The model edits a numpy array through a tensor ({self.recorder.edits_an_array}).")
         if any(self.fakes[id(each)].requires_grad != each.requires_grad for each in self.call.parameters):
             raise CaptureError("The model freezes or unfreezes one of its parameters in its forward.")
         for index, value in enumerate(results):

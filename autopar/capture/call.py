@@ -48,7 +48,14 @@ def describe_call(
 
 
 def _kind_of(tensor: torch.Tensor) -> tuple[Any, ...]:
-    return tensor.dtype, tensor.device, tensor.ndim, tensor.requires_grad, memory_format_of(tensor), tags_of(tensor)
+    return (
+        tensor.dtype,
+        tensor.device,
+        tensor.ndim,
+        (tensor.requires_grad, tensor.is_leaf),
+        memory_format_of(tensor),
+        tags_of(tensor),
+    )
 
 
 def tags_of(tensor: torch.Tensor) -> dict[str, Any]:

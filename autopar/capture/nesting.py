@@ -56,6 +56,8 @@ class Leaves:
     def __init__(self) -> None:
         self.values: list[Any] = []
         self._indices: dict[int, int] = {}
+        self.containers: dict[int, tuple[Any, Container]] = {}
+        """By id, those met so far. One that is met twice is put together once."""
 
     def index(self, value: Any) -> int | None:
         return self._indices.get(id(value))
@@ -92,6 +94,8 @@ def flatten(value: Any, leaves: Leaves, special: Callable[[Any], Nesting | None]
         return nesting
     if isinstance(value, _LEAVES):
         return Leaf(leaves.add(value))
+    if id(value) in leaves.containers:
+        return leaves.containers[id(value)][1]
     if isinstance(value, SCALARS + _OPAQUE) or (parts := take_apart(value)) is None:
         return Constant(type(value), value)
     children, tree = parts
@@ -102,7 +106,8 @@ def flatten(value: Any, leaves: Leaves, special: Callable[[Any], Nesting | None]
             f"A {type(value).__name__} among the model's arguments or results refers to itself."
         ) from None
     keeps_places = isinstance(value, OrderedDict) and tree is not None and any(each is DROPPED for each in nested)
-    return Container(tree, nested, tuple(value) if keeps_places else ())
+    leaves.containers[id(value)] = value, Container(tree, nested, tuple(value) if keeps_places else ())
+    return leaves.containers[id(value)][1]
 
 
 def has_leaves(nesting: Nesting) -> bool:
@@ -117,14 +122,19 @@ def leaves_in(nesting: Nesting) -> Iterator[int]:
             yield from leaves_in(child)
 
 
-def unflatten(nesting: Nesting, leaves: Sequence[Any], known: Sequence[Any] = ()) -> Any:
+def unflatten(
+    nesting: Nesting, leaves: Sequence[Any], known: Sequence[Any] = (), made: dict[int, Any] | None = None
+) -> Any:
     if isinstance(nesting, Leaf):
         return leaves[nesting.index]
     if isinstance(nesting, Constant):
         return nesting.value
     if isinstance(nesting, Known):
         return known[nesting.index]
-    return put_together(nesting, [unflatten(child, leaves, known) for child in nesting.children])
+    made = {} if made is None else made
+    if id(nesting) not in made:
+        made[id(nesting)] = put_together(nesting, [unflatten(child, leaves, known, made) for child in nesting.children])
+    return made[id(nesting)]
 
 
 def put_together(nesting: Container, children: list[Any]) -> Any:

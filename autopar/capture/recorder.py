@@ -76,6 +76,9 @@ class Recorder(Tape):
         self.reassigned: Counter[int] = Counter()
         """By id, how often the model has assigned to a tensor's `.data`."""
         self.known = KnownValues()
+        self._of_arrays: set[Any] = set()
+        self.edits_an_array = ""
+        """The line that changes a tensor which shares its memory with a numpy array, if there is one."""
         self._reveals = False
         self._stop: tuple[int, type[BaseException]] | None = None
 
@@ -230,6 +233,8 @@ class Recorder(Tape):
             # The fake that torch returns knows its value, so the model may branch on a tensor made from literals.
             out = func(*args)
             self._record(aten.clone.default, (self.adopt(args[0]),), {}, out)
+            if not isinstance(args[0], FakeTensor) and not args[0].untyped_storage().resizable():
+                self._of_arrays.add(self._storage(out))
             return out
         args, kwargs = map_arguments(lambda each: self.follow(self.adopt(each)), (args, kwargs or {}))
         if self._is_layer_drop_of_zero(func, args) or _is_causal_mask_check(func, frame):
@@ -252,6 +257,8 @@ class Recorder(Tape):
             self.current = replace(self.current, feeds=frozenset().union(*feeds))
         super()._record(func, args, kwargs, out)
         written = written_arguments(func, args, kwargs) if is_mutating(func) else []
+        if not self._of_arrays.isdisjoint(map(self._storage, written)):
+            self.edits_an_array = self.current.source
         self.known.add(self.records[first:], map(self._storage, tensors), map(self._storage, written))
 
     def _storage(self, tensor: torch.Tensor) -> Any:

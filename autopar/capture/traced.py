@@ -87,12 +87,12 @@ class Trace:
     def output(self, results: Sequence[Any]) -> Any:
         return unflatten(self.returned, results, self.known)
 
-    def writes(self, results: Sequence[Any]) -> list[Write]:
-        """What forward does to Python's state and to its arguments."""
-        return [
-            *unflatten(self.state_writes, results, self.known),
-            *unflatten(self.argument_writes, results, self.known),
-        ]
+    def outcome(self, results: Sequence[Any]) -> tuple[Any, list[Write]]:
+        """Forward's output, and what it does to Python's state and to its arguments."""
+        made: dict[int, Any] = {}
+        nestings = (self.returned, self.state_writes, self.argument_writes)
+        output, of_state, of_arguments = (unflatten(each, results, self.known, made) for each in nestings)
+        return output, [*of_state, *of_arguments]
 
     def writes_without_results(self) -> list[Write]:
         """Those to the state, where none of them stores a result."""

@@ -78,9 +78,9 @@ class Engine:
         if isinstance(found := self.graph_for(args, kwargs), str):
             return self._eagerly(found, *on_device((args, kwargs), self.world.device))
         call, traced, (executable,) = self.stages_for(*found)
-        results = executable(traced.inputs(call))
-        self.write(traced.writes(results))
-        return traced.output(results)
+        output, writes = traced.outcome(executable(traced.inputs(call)))
+        self.write(writes)
+        return output
 
     def write(self, writes: list[Write]) -> None:
         for each in writes:

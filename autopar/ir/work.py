@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from torch import fx
 
+from autopar.errors import VerifierError
 from autopar.ir import ops
 from autopar.ir.facts import Size, TensorType, facts, shape, tensor_types
 
@@ -15,7 +16,11 @@ TILE_ROWS = 256
 
 
 def _input(node: fx.Node, name: str) -> TensorType:
-    return facts(ops.argument(node, name)).value
+    if (argument := ops.argument(node, name)) is None:
+        raise VerifierError(
+            f"The op table reads the argument {name!r} of {node.target}, whose schema has no such name."
+        )
+    return facts(argument).value
 
 
 def product_flops(left: str) -> Callable[[fx.Node], Size]:

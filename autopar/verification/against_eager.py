@@ -93,10 +93,10 @@ def _run_eager(
         hook.remove()
     results = {index: value for (kind, index), value in captured.outlets.items() if kind == "result"}
     # What forward stores in Python, such as an auxiliary loss, is a result too.
-    writes = traced.writes(list(results.values()))
+    output, writes = traced.outcome(list(results.values()))
     writes = [each for each in writes if not each.steps or each.place.kind is Kind.CONTENTS]
     stored = [each.place.get()[-len(each.steps) :] if each.steps else each.place.get() for each in writes]
-    ours = _tensors_of((traced.output(list(results.values())), [each.steps or each.value for each in writes]))
+    ours = _tensors_of((output, [each.steps or each.value for each in writes]))
     indices = {id(value): index for index, value in results.items()}
     theirs = _tensors_of((returned, stored))
     results |= {indices[id(each)]: other for each, other in zip_longest(ours, theirs) if id(each) in indices}

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from autopar.capture.nesting import SCALARS
-from autopar.capture.state.callees import full_name, hides_reads
+from autopar.capture.state.callees import GETTERS, full_name, hides_reads
 from autopar.capture.state.disguise import FAKES, is_marked
 from autopar.capture.state.journal import Journal, Touch
 from autopar.capture.state.places import (
@@ -35,12 +35,24 @@ class Unguardable(Exception):
     """The message says what the model does, and follows "The model"."""
 
 
+def _is_python(function: Any) -> bool:
+    return function is None or type(function) is types.FunctionType
+
+
+def _is_borrowed(kind: type, method: str) -> bool:
+    """Whether a class has a compiled function of another name for this special method."""
+    found = MISSING if is_builtin(kind) else class_entry(kind, method)
+    return found is not MISSING and not _is_python(found) and getattr(found, "__name__", "") != method
+
+
 class Accesses:
     def __init__(self, journal: Journal, real_of: Callable[[Any], torch.Tensor | None]) -> None:
         """`real_of` gives the tensor of the model's state that a fake stands for."""
         self.journal, self._real_of = journal, real_of
         self.tagged: dict[int, Any] = {}
         """The fakes on which an attribute was set."""
+        self.by_model = False
+        """Whether the present access is made by the model's code, and not by torch's."""
 
     def load(self, place: Place, is_tally: bool = False) -> Touch | None:
         """Returns the place's record if the load is a tally's, and so no read."""
@@ -72,7 +84,9 @@ class Accesses:
         elif kind is super:
             self.read_inherited(owner.__self_class__ or object, name)
         elif issubclass(kind, type):
-            if not is_builtin(owner):
+            if name == "__dict__":
+                self.read_everything(owner)
+            elif not is_builtin(owner):
                 return self.load(Place(owner, Kind.CLASS_ENTRY, name), is_tally and name in vars(owner))
         elif kind not in _INERT:
             found = self.read_class(owner, name)
@@ -82,6 +96,8 @@ class Accesses:
 
     def _read_of_old(self, owner: Any, name: str, found: Any, is_tally: bool) -> Touch | None:
         kind = type(owner)
+        if _is_borrowed(kind, "__getattr__") or (type(found) is property and type(found.fget) in GETTERS):
+            self._reach_by_compiled_code(owner, name)
         if issubclass(kind, np.ndarray):
             self.consume([owner])
         elif name == "__dict__":
@@ -89,16 +105,44 @@ class Accesses:
         elif type(found) in _DESCRIPTORS:
             if found.__objclass__.__module__ not in ("builtins", "torch._C"):
                 return self.load(Place(owner, Kind.MEMBER, found), is_tally)
-        elif type(entries := Place(owner, Kind.NAMESPACE).get()) is dict:
+        elif isinstance(entries := Place(owner, Kind.NAMESPACE).get(), dict):
             setter = class_entry(kind, "__setattr__")
             is_plain = found is MISSING or isinstance(found, SCALARS)
             is_plain = is_plain and (setter is nn.Module.__setattr__ or is_slot_wrapper(kind, "__setattr__"))
             return self.load(Place(self.namespace(owner), Kind.ITEM, name), is_tally and is_plain and name in entries)
         return None
 
+    def _reach_by_compiled_code(self, owner: Any, name: str) -> None:
+        """As with `__getattr__ = dict.get`, or a property made of an `itemgetter`."""
+        if not issubclass(type(owner), dict | list | tuple):
+            raise Unguardable(f"reaches .{name} through compiled code")
+        self.consume([owner], deep=False)
+
+    def read_everything(self, owner: Any) -> None:
+        """All its attributes, as a copy or a list of its members does."""
+        if isinstance(owner, type):
+            names = list(vars(owner))
+        else:
+            self.consume([self.namespace(owner), owner], deep=False)
+            members = (item for base in type(owner).__mro__ for item in vars(base).items())
+            names = [name for name, each in members if type(each) is types.MemberDescriptorType]
+        for name in (each for each in names if each != "__dict__"):
+            self.read_attribute(owner, name)
+
+    def assign(self, owner: Any, name: str, *value: Any) -> None:
+        """An assignment, or without a value a deletion. A class's own method for it is watched when it runs."""
+        method = "__setattr__" if value else "__delattr__"
+        if _is_borrowed(type(owner), method):
+            if self.journal.is_old(owner):
+                self._reach_by_compiled_code(owner, name)
+        elif is_slot_wrapper(type(owner), method):
+            self.write_attribute(owner, name, *value)
+
     def _read_of_fake(self, fake: Any, name: str) -> None:
         if (real := self._real_of(fake)) is None:
             return
+        if name in ("grad", "_version") and self.by_model:
+            raise Unguardable(f"reads the .{name} of one of its tensors")
         if class_entry(type(fake), name) is MISSING and name not in vars(fake):
             value = self.journal.read(Place(self.namespace(real), Kind.ITEM, name))
             if value is not MISSING:
@@ -122,7 +166,7 @@ class Accesses:
             self.journal.write(Place(owner, Kind.TYPE if name == "__class__" else Kind.NAMESPACE), value)
         elif type(found) in _DESCRIPTORS:
             self.journal.write(Place(owner, Kind.MEMBER, found), value)
-        elif not hasattr(type(found), "__set__") and type(entries := self.namespace(owner)) is dict:
+        elif not hasattr(type(found), "__set__") and isinstance(entries := self.namespace(owner), dict):
             self.journal.write(Place(entries, Kind.ITEM, name), value)
 
     def _is_key(self, key: Any) -> bool:
@@ -136,6 +180,10 @@ class Accesses:
         self.consume([key])
         if id(owner) in self.journal.old and issubclass(type(owner), dict) and self._is_key(key):
             return Place(owner, Kind.ITEM, key)
+        if self.journal.is_old(owner) and any(
+            _is_borrowed(type(owner), each) for each in ("__getitem__", "__setitem__")
+        ):
+            self.read_everything(owner)
         self.consume([owner], deep=False)
         return None
 

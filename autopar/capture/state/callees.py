@@ -1,5 +1,6 @@
 """What is known of the code that the watcher does not follow: compiled functions, and Python that only serves."""
 
+import logging
 import operator
 import types
 from enum import Enum, auto
@@ -28,11 +29,14 @@ _PURE = {
 """The compiled modules whose functions depend on their arguments alone, but for those below."""
 _IMPURE = {
     *("open", "input", "breakpoint", "settrace", "setprofile", "start_new_thread", "start_joinable_thread"),
-    *("fromfile", "tofile", "_cuda_memoryStats"),
+    *("fromfile", "tofile", "_cuda_memoryStats", "__subclasses__"),
 }
 _INDIRECT = (getattr, hasattr, setattr, delattr, next, vars)
 _OF_A_GROUP = ("rank", "size", "name")
 LOOKUPS = (operator.attrgetter, operator.methodcaller)
+GETTERS = (*LOOKUPS, operator.itemgetter)
+_READERS = ("getmembers", "_getmembers", "are_deterministic_algorithms_enabled")
+"""The servants' functions that read state for their callers."""
 
 
 class Role(Enum):
@@ -49,6 +53,8 @@ _ROLES: dict[str, Role] = {}
 def role_of(code: types.CodeType, namespace: dict[str, Any]) -> Role:
     if code is torch.utils.hooks.RemovableHandle.__init__.__code__:
         return Role.SERVANT  # It counts the handles, and any unused number will do.
+    if code.co_name in _READERS:
+        return Role.WATCHED
     if code is MODULE_ENTRY:
         return Role.GO_BETWEEN
     if (module := namespace.get("__name__") or "") not in _ROLES:
@@ -100,6 +106,14 @@ def is_pure(callee: Any) -> bool:
     if "random" in module or name in _IMPURE or isinstance(callee, torch.ScriptMethod):
         return False
     return name in _OF_A_GROUP if "distributed" in module else module.partition(".")[0] in _PURE
+
+
+def is_question(callee: Any, args: list[Any]) -> bool:
+    """Whether it only tells a setting, such as a logger's level or a flag of torch's, and can be asked again."""
+    if callee is logging.Logger.isEnabledFor or callee is logging.Logger.getEffectiveLevel:
+        return True
+    is_getter = not args and type(callee) is types.BuiltinFunctionType and callee.__name__.startswith("_get_")
+    return is_getter and callee.__module__ == "torch._C" and type(callee()) is bool
 
 
 def hides_reads(value: Any) -> bool:

@@ -3,6 +3,7 @@
 Only what existed before the run counts. An object is known to be that old if the run found it in an old place.
 """
 
+import enum
 import functools
 import gc
 import types
@@ -60,6 +61,8 @@ class Journal:
                 self.meet(tuple.__iter__(value))
             elif issubclass(type(value), _WRAPPERS):
                 self.meet(gc.get_referents(value))
+            elif issubclass(type(value), enum.Enum):
+                self.meet([value.value])
             elif issubclass(type(value), weakref.ref):
                 self.meet([weakref.ref.__call__(value)])
 

@@ -26,10 +26,12 @@ def is_builtin(kind: type) -> bool:
     return not kind.__flags__ & _HEAP_TYPE or bool(kind.__flags__ & _IMMUTABLE_TYPE)
 
 
-@lru_cache(maxsize=1024)
-def builtin_base(kind: Any) -> Any:
+def _builtin_base(kind: type) -> Any:
     """Its methods reach an instance's data without running the subclass's code."""
     return next(filter(is_builtin, kind.__mro__))
+
+
+builtin_base: Callable[[type], Any] = lru_cache(maxsize=1024)(_builtin_base)
 
 
 def class_entry(kind: type, name: str, default: Any = MISSING) -> Any:
@@ -116,7 +118,7 @@ class Kind(Enum):
     NAMESPACE = (_namespace, lambda owner, key, entries: object.__setattr__(owner, "__dict__", entries))
     CONTEXT = (lambda owner, key, default: owner.get(default), _put_context)
     CACHED = (lambda owner, key, default: owner(*key[0], **dict(key[1])), None)
-    """What a function under `lru_cache` returns for some arguments."""
+    """What a function returns for some arguments: one under `lru_cache`, or one that tells a setting."""
     DATA = (lambda owner, key, default: owner.data, lambda owner, key, data: setattr(owner, "data", data))
 
     def __init__(self, get: Callable[[Any, Any, Any], Any], put: Callable[[Any, Any, Any], None]) -> None:

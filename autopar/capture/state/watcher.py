@@ -3,6 +3,7 @@
 import contextvars
 import functools
 import os
+import re
 import sys
 import traceback
 import types
@@ -14,7 +15,7 @@ from typing import Any
 import torch
 
 from autopar.capture.state.accesses import Accesses, Unguardable
-from autopar.capture.state.callees import LOOKUPS, Role, full_name, is_pure, role_of, unwrapped
+from autopar.capture.state.callees import LOOKUPS, Role, full_name, is_pure, is_question, role_of, unwrapped
 from autopar.capture.state.disguise import FAKES, SIZE, Unknown, is_symbolic, mark_for, of_real_type
 from autopar.capture.state.frames import NULL, Entries, Instruction, Rearm, decode
 from autopar.capture.state.journal import Journal, Touch
@@ -23,6 +24,7 @@ from autopar.capture.user_code import is_model_code, model_line
 from autopar.errors import CaptureError
 from autopar.torch_private import DATA_DEPENDENT_ERRORS, outside_tracing, pytree
 
+_DEFAULTS = vars(types.FunctionType)["__defaults__"]
 _CACHE = type(functools.cache(len))
 _MOVES = (
     *("LOAD_FAST", "STORE_FAST", "DELETE_FAST", "LOAD_CONST", "LOAD_SMALL_INT", "LOAD_CLOSURE", "LOAD_COMMON", "COPY"),
@@ -33,6 +35,7 @@ _MOVES = (
 )
 """The instructions, by how their names start, that look inside no object."""
 _KEYED = ("get", "pop", "setdefault", "__getitem__", "__contains__", "__delitem__")
+_SURVEYS = ("vars", "dir", "__dir__", "__reduce__", "__reduce_ex__", "__getstate__")
 _APPENDS = {(list, "append"), (deque, "append"), (set, "add")}
 _TYPE_TESTS = (type, isinstance, issubclass, callable, super, id)
 _FORMATTERS = (str, repr, format, ascii, str.format)
@@ -118,7 +121,7 @@ class Watcher:
 
         def on_event(frame: types.FrameType, event: str, argument: Any) -> Any:
             if event == "opcode" and (found := handlers.get(frame.f_lasti)):
-                self._running, state.handles_fakes = frame, False
+                self._running, state.handles_fakes, self.accesses.by_model = frame, False, state.is_models
                 try:
                     found[0](state, found[1])
                 except Exception as error:
@@ -142,7 +145,9 @@ class Watcher:
         journal.meet([state.frame.f_globals, state.frame.f_builtins])
         code = state.frame.f_code
         if type(function) is types.FunctionType and (journal.is_old(function) or "<locals>" not in code.co_qualname):
-            journal.meet([function.__defaults__, *(function.__kwdefaults__ or {}).values()])
+            if function.__defaults__:
+                journal.read(Place(function, Kind.MEMBER, _DEFAULTS))
+            journal.meet((function.__kwdefaults__ or {}).values())
         if code.co_name.startswith("__") and code.co_argcount and (first := state.entries[0]) is not NULL:
             self.accesses.read_class(first, code.co_name)  # Python has looked it up without an instruction.
 
@@ -212,8 +217,6 @@ class Watcher:
 
     def _attribute(self, state: _Frame, instruction: Instruction) -> None:
         owner, name = state.entries[instruction.top - 1], instruction.argument
-        if name == "grad" and state.is_models and self._real_of(owner) is not None:
-            raise Unguardable("reads the gradient of one of its tensors")
         if name == "__class__" and state.is_models:
             state.entries[instruction.top - 1] = of_real_type(owner)
         state.tally = self.accesses.read_attribute(owner, name, instruction.is_tally) or state.tally
@@ -224,11 +227,7 @@ class Watcher:
 
     def _store_attribute(self, state: _Frame, instruction: Instruction) -> None:
         *value, owner = state.operands(instruction, -instruction.effect)
-        self._set(owner, instruction.argument, *value)
-
-    def _set(self, owner: Any, name: str, *value: Any) -> None:
-        if is_slot_wrapper(type(owner), "__setattr__" if value else "__delattr__"):
-            self.accesses.write_attribute(owner, name, *value)
+        self.accesses.assign(owner, instruction.argument, *value)
 
     def _subscript(self, state: _Frame, instruction: Instruction) -> None:
         owner, key = state.operands(instruction, 2)
@@ -295,10 +294,14 @@ class Watcher:
             del args[len(args) - len(names) :]
         if not isinstance(given, type):
             self.accesses.read_class(given, "__call__")
+        if type(given) is functools.partial:
+            self.accesses.consume([given.keywords], deep=False)
         callee, args, kwargs = unwrapped(given, args, kwargs)
         values = [*args, *kwargs.values()]
         state.handles_fakes = any(type(each) in FAKES or is_symbolic(each) for each in values)
-        if type(callee) is types.FunctionType:
+        if is_question(callee, values):
+            self.journal.read(Place(callee, Kind.CACHED, (tuple(args), tuple(kwargs.items()))))
+        elif type(callee) is types.FunctionType:
             if role_of(callee.__code__, callee.__globals__) is Role.SERVANT:
                 self.accesses.consume(values, is_message=True)
         elif type(callee) is _CACHE:
@@ -345,18 +348,23 @@ class Watcher:
         if is_named and (callee is getattr or callee is hasattr or name == "__getattribute__"):
             accesses.read_attribute(owner, key)
         elif is_named and (callee is setattr or callee is delattr):
-            self._set(owner, key, *rest)
+            self.accesses.assign(owner, key, *rest)
         elif is_named and name in ("__setattr__", "__delattr__"):
             accesses.write_attribute(owner, key, *rest)
         elif type(callee) in LOOKUPS:
             self._look_up(callee, owner)
         elif type(owner) is contextvars.ContextVar:
             self.journal.read(Place(owner, Kind.CONTEXT))
-        elif not self.journal.is_old(owner) or isinstance(owner, type):
+        elif not self.journal.is_old(owner):
             return callee is vars
-        elif callee is vars or name in ("__reduce_ex__", "__reduce__", "__getstate__", "dir", "__dir__"):
-            entries = accesses.namespace(owner)
-            accesses.consume([] if callee is vars else [entries, owner], deep=False)
+        elif callee is vars and not isinstance(owner, type):
+            accesses.namespace(owner)
+        elif name in _SURVEYS:
+            accesses.read_everything(owner)
+        elif name == "extend" and type(owner) in (list, deque) and type(key) in (list, tuple):
+            accesses.consume([key], deep=False)
+            for each in key:
+                self.journal.append(owner, "append", each)
         elif (builtin_base(type(owner)), name) in _APPENDS:
             self.journal.append(owner, name, key)
         elif issubclass(type(owner), dict) and name in (*_KEYED, "__setitem__"):
@@ -386,4 +394,6 @@ class Watcher:
                 raise Unguardable("reads or sets the state of a random generator")
         elif not is_pure(callee) and callee is not os.fspath and class_entry(type(callee), "__call__") is not MISSING:
             raise Unguardable(f"calls {module.lstrip('_')}.{name}")
+        if name == "format" and type(values[0]) is str and re.search(r"\{\w*\.", values[0]):
+            raise Unguardable("reads an attribute in a format string")
         self.accesses.consume(values, is_message=name in _MESSAGES)

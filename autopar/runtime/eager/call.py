@@ -14,7 +14,7 @@ from autopar.runtime.eager.weights import EagerWeights, served_parameters
 from autopar.runtime.execute.ending import EAGER, Ending
 from autopar.runtime.execute.executable import Executable
 from autopar.runtime.execute.step import Step
-from autopar.torch_private import base_of, edit_count, is_plain_backward, will_run
+from autopar.torch_private import base_of, edit_count, is_plain_backward, pytree, will_run
 
 
 class EagerCall:
@@ -26,6 +26,9 @@ class EagerCall:
         self.used: list[int] = []
         """The weight buckets, in the order of their first use in forward."""
         self.edited: list[int] = []
+        """The replicated parameters that forward may have changed."""
+        self._supply: Supply | None = None
+        """Until forward ends. It may itself differentiate."""
 
     def run(
         self,
@@ -41,8 +44,9 @@ class EagerCall:
             session.latest = executable
         executable.announce_forward(is_eager=True)
         served = served_parameters(weights)
-        edits = {index: edit_count(each) for index, each in enumerate(weights.parameters) if id(each) not in served}
-        supply = Supply(weights, executable.schedule, executable.schedule.forward, "in an eager forward")
+        plain = {index: each for index, each in enumerate(weights.parameters) if type(each.data) is torch.Tensor}
+        edits = {index: (edit_count(each), each.data_ptr()) for index, each in plain.items()}
+        supply = self._supply = Supply(weights, executable.schedule, executable.schedule.forward, "in an eager forward")
         saver = Saver(self._fetch, count)
         saves = executable.differentiable and (served or count)
         try:
@@ -51,14 +55,21 @@ class EagerCall:
                 torch.autograd.graph.saved_tensors_hooks(saver.pack, saver.unpack) if saves else nullcontext(),
             ):
                 output = forward()
+                if served and any(id(each) in served for each in pytree.tree_leaves(output)):
+                    output = pytree.tree_map(lambda each: each.clone() if id(each) in served else each, output)
         except OutOfStepError:
             raise
         except Exception:
             supply.close()
             raise
+        finally:
+            self._supply = None
         supply.close()
         self.used = list(supply.used)
-        self.edited = [index for index, before in edits.items() if edit_count(weights.parameters[index]) != before]
+        # An edit through `.data` leaves no sign, so all weights are compared after calls 1, 2, 4, 8 and so on.
+        session.eager_calls += bool(executable.differentiable)
+        is_due = session.eager_calls.bit_count() == 1
+        self.edited = [i for i, each in plain.items() if is_due or edits[i] != (edit_count(each), each.data_ptr())]
         if executable.differentiable and session.gradients.is_watching:
             # An edit of a view replaces its node, but not that of its base.
             tensors = (each for tensor in tensors_in(output) for each in (tensor, base_of(tensor)) if each is not None)
@@ -84,7 +95,7 @@ class EagerCall:
                 f"{weights.described[index].name} was modified by an optimizer step or an inplace operation between "
                 "this forward and its backward. Call backward() first."
             )
-        return self._backward().supply.slice_of(index)
+        return (self._supply or self._backward().supply).slice_of(index)
 
 
 class _Backward:

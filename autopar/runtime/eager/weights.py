@@ -1,5 +1,6 @@
 """Give eager code the values of weights that are sharded, split or offloaded, wherever an op is about to read one."""
 
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -61,6 +62,26 @@ class _Use(torch.autograd.Function):
         return gradient.to(context.device), None
 
 
+class _Loan:
+    """A parameter's value in the model's hands. An edit of it, as through a view or `out=`, is one of the parameter."""
+
+    def __init__(self, parameter: torch.Tensor, value: torch.Tensor) -> None:
+        self._parameter, self._value, self._edits = parameter, value.detach(), edit_count(value)
+        self._holders = [weakref.ref(value)]
+
+    def watch(self, result: Any) -> None:
+        """A view keeps the value alive, but a detached alias does not."""
+        if type(result) is torch.Tensor and result.layout is torch.strided and result.is_set_to(self._value):
+            self._holders.append(weakref.ref(result))
+
+    def settle(self) -> bool:
+        """Whether the model can still edit it."""
+        if edit_count(self._value) != self._edits:
+            self._parameter.data.copy_(self._value)
+            self._edits = edit_count(self._value)
+        return any(each() is not None for each in self._holders)
+
+
 class EagerWeights:
     """A product or a lookup with a split weight runs on the part that is here. Any other op gets the whole weight."""
 
@@ -71,6 +92,7 @@ class EagerWeights:
         self._supply, self._weights, self._world = supply, supply.weights, supply.weights.world
         self._indices, self._lend, self._is_decoding = served_parameters(self._weights), lend, is_decoding
         self._transport = Transport(self._world, "tp")
+        self._loans: list[_Loan] = []
 
     @contextmanager
     def serving(self) -> Iterator[None]:
@@ -82,7 +104,9 @@ class EagerWeights:
             each.__class__ = _Offloaded
         try:
             yield
+            self._keep_edits()
         finally:
+            self._loans.clear()
             for each in plain:
                 each.__class__ = nn.Parameter
             for key in self._indices:
@@ -108,8 +132,19 @@ class EagerWeights:
             return result
         device = self._world.device.type
         low = torch.get_autocast_dtype(device) if name in _NARROWED and torch.is_autocast_enabled(device) else None
-        args, kwargs = pytree.tree_map_only(torch.Tensor, lambda each: self._whole(each, low), (args, kwargs))
-        return func(*args, **kwargs)
+        self._keep_edits()
+        given = {id(each): each for each in pytree.tree_leaves((args, kwargs)) if id(each) in self._indices}
+        wholes = {key: self._whole(each, low) for key, each in given.items()}
+        args, kwargs = pytree.tree_map_only(torch.Tensor, lambda each: wholes.get(id(each), each), (args, kwargs))
+        loans = [] if name in _NARROWED else [_Loan(given[key], whole) for key, whole in wholes.items()]
+        result = func(*args, **kwargs)
+        for loan in loans:
+            loan.watch(result)
+        self._loans += loans
+        return result
+
+    def _keep_edits(self) -> None:
+        self._loans = [each for each in self._loans if each.settle()]
 
     def _split(self, tensor: Any) -> Split | None:
         return self._weights.ownership[self._indices[id(tensor)]].split if id(tensor) in self._indices else None
@@ -127,11 +162,11 @@ class EagerWeights:
             return (self._joined(part, tuple(tensor.shape), split) if split else part).to(tensor.dtype)
         is_current = not isinstance(tensor, ShardedTensor) or not weights.is_stale(index)
         if segment.working_dtype is None or (segment.working_dtype is low and is_current):
-            value = self._part(tensor)
+            value = self._part(tensor).data  # With a count of edits of its own.
             if self._lend and (segment.zero == 3 or segment.offload):
                 self._lend(index, edit_count(tensor), value)
         else:
-            value = self._supply.master(index).detach()
+            value = self._supply.master(index).data
         if torch.is_grad_enabled() and tensor.requires_grad:
             value = _Use.apply(tensor, [value])
         order = weights.described[index].memory_format

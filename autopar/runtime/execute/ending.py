@@ -87,7 +87,7 @@ class Ending:
             if self.present is not None:
                 for index in gradients.existing().difference(present, all_late):
                     parameters[index].grad = None
-            if edited and not is_local:
+            if edited and not is_local and gradients.world.size > 1:
                 self._refuse_drift(edited)
             for index in sorted({*present, *all_late}):
                 for hook in list(post_accumulate_hooks(parameters[index]).values()):
@@ -96,8 +96,12 @@ class Ending:
     def _refuse_drift(self, edited: list[int]) -> None:
         weights = self._gradients.weights
         sums = checksums([weights.parameters[index] for index in edited])
-        if not weights.world.is_same("comparing the weights that forward has changed", repr(sums), axis="dp"):
-            raise drift_refusal(weights.described[edited[0]].name)
+        for segment in weights.partition.segments:
+            weights.release(segment)
+        if not weights.world.is_same(activity := "comparing the weights that forward has changed", repr(sums)):
+            first = weights.world.share(activity, sums)
+            differing = frozenset(index for index, own, other in zip(edited, sums, first, strict=True) if own != other)
+            raise drift_refusal(weights.described[min(weights.world.union(activity, differing))].name)
 
 
 def drift_refusal(name: str, source: str = "") -> AutoparError:

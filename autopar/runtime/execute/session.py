@@ -31,6 +31,7 @@ class Session:
     graphs: dict[str, fx.GraphModule] = field(default_factory=dict)
     defer: bool = False
     optimizer_steps: int = 0
+    eager_calls: int = 0
     changed_at: dict[int, int] = field(default_factory=dict)
     """Per parameter, the number of the latest optimizer step that changed it."""
     latest: Exchanger | None = None

@@ -8,6 +8,7 @@ import contextvars
 import copy
 import functools
 import itertools
+import logging
 import math
 import operator
 import os
@@ -81,6 +82,15 @@ def slotted():
     return made
 
 
+class Borrowing(dict):
+    __getattr__, __setattr__ = dict.get, dict.__setitem__
+
+
+class OwnNamespace(dict):
+    def __init__(self):
+        self.__dict__ = self
+
+
 HOLDERS = {
     "set": (lambda: {0}, len, lambda held: held.add(1)),
     "membership": (lambda: {0}, lambda held: 1 + (1 in held), lambda held: held.add(1)),
@@ -123,6 +133,21 @@ HOLDERS = {
     "context": (lambda: contextvars.ContextVar("a", default=1), lambda held: held.get(), lambda held: held.set(2)),
     "partial": (lambda: partial(sum, [1]), lambda held: held(), lambda held: held.args[0].append(1)),
     "tensor in a list": (lambda: [torch.ones(4)], torch.cat, lambda held: held.__setitem__(0, torch.arange(4.0))),
+    "dict with compiled getattr": (partial(Borrowing, a=1), lambda held: held.a, lambda held: held.update(a=2)),
+    "dict that is its own namespace": (OwnNamespace, lambda held: getattr(held, "a", 1), lambda held: held.update(a=2)),
+    "partial's keywords": (
+        lambda: partial(lambda a: a, a=1),
+        lambda held: held(),
+        lambda held: held.keywords.update(a=2),
+    ),
+    "default": (lambda: lambda a=1: a, lambda held: held(), lambda held: setattr(held, "__defaults__", (2,))),
+    "copy of slots": (slotted, lambda held: copy.copy(held).factor, lambda held: setattr(held, "factor", 2.0)),
+    "class's dict": (lambda: type("C", (), {"a": 1}), lambda held: vars(held)["a"], lambda held: setattr(held, "a", 2)),
+    "logger": (
+        lambda: logging.getLogger(f"test {time.monotonic_ns()}"),
+        lambda held: 1 + held.isEnabledFor(logging.DEBUG),
+        lambda held: held.setLevel(logging.DEBUG),
+    ),
     "library object": (
         lambda: torch.optim.SGD([nn.Parameter(torch.ones(1))], 1.0),
         lambda held: held.param_groups[0]["lr"],
@@ -238,6 +263,41 @@ def a_hook_that_comes_and_goes(wrap):
             return self.linear(x)
 
     return calls(wrap(Net(forward)), 12)
+
+
+@graph
+def one_new_object_in_several_places(wrap):
+    def forward(self, x):
+        self.kept = self.settings.latest = {"y": self.linear(x)}
+        return self.kept
+
+    output = (model := wrap(Net(forward, settings=Borrowing())))(X)
+    return [output is model.kept is model.settings["latest"], output["y"].sum().item()]
+
+
+@graph
+def a_flag_of_torch(wrap):
+    try:
+        model = wrap(scaled(lambda self: 1 + torch.are_deterministic_algorithms_enabled()))
+        return around(model, partial(torch.use_deterministic_algorithms, True))
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@eager
+def a_gradient_retained_in_forward(wrap):
+    def forward(self, x):
+        self.hidden = self.linear(x)
+        self.hidden.retain_grad()
+        return self.hidden.tanh()
+
+    (model := wrap(Net(forward)))(X).sum().backward()
+    return [model.hidden.grad.sum().item()]
+
+
+@eager
+def an_array_edited_through_a_tensor(wrap):
+    return calls(wrap(scaled(lambda self: torch.from_numpy(self.total).add_(1), total=np.zeros(4, "f"))))
 
 
 @eager

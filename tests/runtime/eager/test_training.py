@@ -222,6 +222,42 @@ def test_raw_kernels_edits_of_weights_and_weights_in_lists(ranks, zero):
     ranks.run(2, check_training, WithKernel, {"zero": zero})
 
 
+class Editing(Mlp):
+    def forward(self, x):
+        with torch.no_grad():
+            self.first.weight[0].zero_()
+            self.second.weight.detach().clamp_(-0.1, 0.1)
+            torch.clamp(self.head.weight, -0.2, 0.2, out=self.head.weight)
+            nn.init.constant_(self.head.bias, 0.3)
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("strategy", [{"zero": 3, "partition": "even"}, {"zero": 2, "offload": "cpu"}], ids=str)
+def test_edits_of_weights_through_views_are_kept(ranks, strategy):
+    ranks.run(2, check_training, Editing, strategy)
+
+
+class Forces(Mlp):
+    def forward(self, x, untraceable):
+        if untraceable and x.sum().numpy() > 1e9:
+            return None
+        x = x.detach().requires_grad_()
+        return torch.autograd.grad(super().forward(x).sum(), x, create_graph=True)[0], self.head.bias
+
+
+def fit_forces(run):
+    optimizer = sgd(run.model.parameters())
+    for step in range(2):
+        for rank in run.turns():
+            forces, bias = run.model(run.batch(step, rank)["x"], rank == 0)
+            run.backward(loss_of(forces) + bias.square().sum())
+        run.update(optimizer)
+
+
+def test_a_forward_that_differentiates_and_returns_a_parameter(ranks):
+    ranks.run(2, check_training, Forces, {"zero": 3}, fit_forces)
+
+
 class Centred(Mlp):
     def forward(self, x):
         hidden = self.hidden(x)
@@ -277,14 +313,21 @@ def test_deep_copy_for_a_moving_average(ranks, strategy):
     ranks.run(2, check_training, "mlp", strategy, keep_a_moving_average)
 
 
-def drift():
-    model = autopar.compile(nn.Embedding(8, 4, max_norm=0.1), {"zero": 0, **EAGER})
-    with pytest.raises(autopar.AutoparError, match="drift apart"):
-        model(torch.tensor([model.dp_rank])).sum().backward()
+class Calibrating(nn.Linear):
+    def forward(self, x):
+        self.bias.data.copy_(x.mean(0))
+        return super().forward(x)
 
 
-def test_weights_that_forward_changes_differently_on_the_ranks_are_refused(ranks):
-    ranks.run(2, drift)
+def drift(capture):
+    model = autopar.compile(Calibrating(4, 4), {"zero": 0, "capture": capture})
+    with pytest.raises(autopar.AutoparError, match=r"changes bias .* drift apart"):
+        model(torch.full((2, 4), float(model.dp_rank))).sum().backward()
+
+
+@pytest.mark.parametrize("capture", ["auto", "eager"])
+def test_weights_that_forward_changes_differently_on_the_ranks_are_refused(ranks, capture):
+    ranks.run(2, drift, capture)
 
 
 def tower():
