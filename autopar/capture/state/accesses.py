@@ -141,7 +141,7 @@ class Accesses:
     def _read_of_fake(self, fake: Any, name: str) -> None:
         if (real := self._real_of(fake)) is None:
             return
-        if name in ("grad", "_version") and self.by_model:
+        if name in ("grad", "grad_fn", "_version") and self.by_model:
             raise Unguardable(f"reads the .{name} of one of its tensors")
         if class_entry(type(fake), name) is MISSING and name not in vars(fake):
             value = self.journal.read(Place(self.namespace(real), Kind.ITEM, name))
