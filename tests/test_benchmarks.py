@@ -68,6 +68,7 @@ def test_each_part_of_the_gpu_check_passes_on_cpus(tmp_path, part):
     assert all(name.startswith(("efficient:", "cuDNN:", "flash: full mask, dropout")) for name in skipped)
 
 
+@pytest.mark.wide
 def test_the_gpu_check_goes_on_after_a_failure_a_crash_and_a_hang(tmp_path, monkeypatch, capsys):
     path = tmp_path / "results.json"
 

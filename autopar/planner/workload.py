@@ -10,13 +10,13 @@ import torch
 from torch import nn
 
 from autopar.capture.call import Call, describe_call, split_example
-from autopar.capture.gpu_ops import GpuOps
 from autopar.capture.trace import describe_parameters, trace
 from autopar.capture.traced import Trace
 from autopar.errors import AutoparError, CaptureError
 from autopar.ir.facts import facts
 from autopar.ir.program import Parameter, Program
 from autopar.planner.cutting import obstacle_to_cutting
+from autopar.planner.gpu_ops import GpuOps
 from autopar.planner.stacks import KEPT, Stack, find_stacks, shortened
 from autopar.torch_private import pytree
 

@@ -38,6 +38,7 @@ def test_plan_says_why_alternatives_lose_and_writes_a_page(run, tmp_path):
     assert "<svg" in (tmp_path / "report.html").read_text()
 
 
+@pytest.mark.wide
 def test_plan_names_what_would_fit_when_nothing_does(run, tmp_path):
     flags = ("--global-batch", 64, "--tp", 1, "--micro-batches", 1, "--recompute", "none", "--memory-budget", "3MB")
     result = run("plan", *flags, "-o", tmp_path / "plan.json")

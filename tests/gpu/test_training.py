@@ -56,7 +56,7 @@ def test_tensor_and_sequence_parallelism(ranks, world_size, tp, sequence, zero):
 PIPELINES = [("gpipe", 2, 3), ("1f1b", 4, 0), ("interleaved", 2, 1), ("1f1b", 2, 2)]
 
 
-@pytest.mark.parametrize(("schedule", "pp", "zero"), sweep(PIPELINES, PIPELINES[:3]))
+@pytest.mark.parametrize(("schedule", "pp", "zero"), sweep(PIPELINES, PIPELINES[1:3]))
 def test_pipelines_with_tied_weights(ranks, schedule, pp, zero):
     strategy = {"pp": pp, "schedule": schedule, "zero": zero, "micro_batches": 4}
     check(ranks, 4, {"send", "receive"}, Skipping, strategy, pipelined, count=4)

@@ -35,7 +35,7 @@ def check(ranks, world, workload, strategy, loop=pipelined, **options):
 MODELS = [(name, 2) for name in ZOO] + [(name, 4) for name in ("gpt2", "llama", "t5", "nanogpt")]
 
 
-@pytest.mark.parametrize(("name", "pp"), sweep(MODELS, [("t5", 4), ("resnet", 2)]))
+@pytest.mark.parametrize(("name", "pp"), sweep(MODELS, [("t5", 2), ("resnet", 2)]))
 def test_models(ranks, name, pp):
     check(ranks, pp, name, {"pp": pp})
 
@@ -106,7 +106,7 @@ SCHEDULES = [
 
 @pytest.mark.parametrize(
     ("schedule", "pp", "zero", "count"),
-    sweep(SCHEDULES, [("1f1b", 2, 2, 2), ("gpipe", 2, 0, 4), ("interleaved", 2, 1, 4), ("interleaved", 3, 0, 2)]),
+    sweep(SCHEDULES, [("1f1b", 2, 2, 2), ("interleaved", 3, 0, 2)]),
 )
 def test_schedules_with_tied_weights_and_uneven_batches(ranks, schedule, pp, zero, count):
     strategy = {"pp": pp, "schedule": schedule, "zero": zero, "micro_batches": count}

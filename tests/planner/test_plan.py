@@ -107,6 +107,7 @@ def test_plans_are_ranked_and_respect_pins_and_the_budget():
     assert all(each.strategy.tp == 1 and each.fits == (each.peak_bytes <= budget) for each in plans)
 
 
+@pytest.mark.wide
 def test_formulas_give_the_estimate_at_another_length_and_the_longest_that_fits():
     fields = {"zero": 2, "recompute": "none", "precision": "bf16", "memory_budget": "20MB", "bucket_mb": 0.05}
 

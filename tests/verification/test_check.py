@@ -87,7 +87,7 @@ def test_a_pass_that_is_wrong_on_one_rank_is_found(ranks):
 
 class DiffersWhenTraced(Mlp):
     def hidden(self, x):
-        return super().hidden(x if type(x) is torch.Tensor else 2 * x)
+        return super().hidden(2 * x if torch.compiler.is_compiling() else x)
 
 
 class KeepsState(Mlp):

@@ -11,7 +11,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from autopar.capture.gpu_attention import gpu_attention
+from autopar.planner.gpu_attention import gpu_attention
 
 _IN_FP32 = {
     *("softmax", "log_softmax", "logsumexp", "layer_norm", "rms_norm", "group_norm", "softplus", "cosine_similarity"),
