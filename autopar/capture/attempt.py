@@ -79,6 +79,7 @@ class Attempt:
         self._hooks = ExitStack()
         """The collector cannot see through autograd's nodes, so a hook that stayed would keep the model for ever."""
         self.watcher = Watcher(self._stand_in, lambda fake: self.reals.get(id(fake)))
+        self.watcher.accesses.is_throwaway = self.branches.is_exploring
         self.symbols: dict[str, tuple[torch.SymInt, int, int]] = {}
         self.sizes: list[tuple[int | str, ...]] = []
         self._symbol_names: dict[tuple[int, int], str] = {}

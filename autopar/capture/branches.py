@@ -58,6 +58,9 @@ class Branches:
         self._checked: set[sympy.Basic] = set()
         self._exploring: tuple[Hashable, bool] | None = None
 
+    def is_exploring(self) -> bool:
+        return self._exploring is not None
+
     def guards(self) -> ValueGuards:
         known = self._recorder.known
         branches = [each for each in self._conditions if each[1] not in self._checked]

@@ -51,6 +51,8 @@ class Accesses:
         self.journal, self._real_of = journal, real_of
         self.tagged: dict[int, Any] = {}
         """The fakes on which an attribute was set."""
+        self.is_throwaway: Callable[[], bool] = lambda: False
+        """Whether the run only goes on to see if the model raises, and so may do with a message what it likes."""
         self.by_model = False
         """Whether the present access is made by the model's code, and not by torch's."""
 
@@ -221,7 +223,6 @@ class Accesses:
             raise Unguardable(f"hands {full_name(value)[1]} to compiled code")
         return ()
 
-    @staticmethod
-    def _require_known(text: Any) -> None:
-        if is_marked(text):
+    def _require_known(self, text: Any) -> None:
+        if is_marked(text) and not self.is_throwaway():
             raise Unguardable("works with text that it has made from a tensor")
