@@ -1,6 +1,6 @@
 """`python -m autopar` is the `autopar` command."""
 
-from autopar.cli.app import app
+from autopar.cli import app
 
 if __name__ == "__main__":
     app(prog_name="autopar")

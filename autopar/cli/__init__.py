@@ -1,1 +1,27 @@
 """The `autopar` command."""
+
+import gc
+
+import typer
+
+from autopar.cli.calibrate import calibrate
+from autopar.cli.planning import dump, estimate, plan
+from autopar.cli.verify import verify
+
+app = typer.Typer(
+    help="A static-graph auto-parallel compiler for PyTorch training.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+@app.callback()
+def prepare() -> None:
+    # Graphs are many small objects, and each full collection would walk all of torch's and transformers' too.
+    gc.set_threshold(100_000)
+
+
+for command in (plan, estimate, dump, calibrate, verify):
+    app.command()(command)

@@ -187,7 +187,7 @@ def test_a_test_whose_other_side_raises_is_checked_on_every_call_without_a_trans
     guards = model._engine._compiled[0].trace.value_guards
     assert not guards.branches.steps
     assert model.graphs["forward"].code.count("_assert_async.msg") == 2
-    with pytest.raises(autopar.AutoparError, match="id out of range"):
+    with pytest.raises(ValueError, match="id out of range"):
         model(x, torch.tensor([1, 8, 3]))
     with pytest.raises(RuntimeError, match=r"own check at .*test_value_guards\.py"):
         model(x * torch.inf, torch.tensor([1, 2, 3]))

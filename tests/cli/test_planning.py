@@ -3,7 +3,7 @@ import json
 import pytest
 from typer.testing import CliRunner
 
-from autopar.cli.app import app
+from autopar.cli import app
 
 FACTORY = """
 import torch

@@ -6,7 +6,7 @@ import sys
 import pytest
 from typer.testing import CliRunner
 
-from autopar.cli.app import app
+from autopar.cli import app
 from autopar.cli.models import load_model
 from tests.support.marks import sweep
 

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from typer.testing import CliRunner
 
-from autopar.cli.app import app
+from autopar.cli import app
 
 RECORDED = Path(__file__).parents[1] / "files" / "recorded"
 CASES = {
