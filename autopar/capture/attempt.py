@@ -99,7 +99,9 @@ class Attempt:
                 # Context variables have no undo but a copy.
                 outcome, expected = contextvars.copy_context().run(self._forward_and_backward)
             held = recorder.sort_inputs()
-            records, renamed = functionalise(recorder) if mutates(recorder.records) else (recorder.records, {})
+            # The casts that autocast made are on record, and it must add none where the model had turned it off.
+            with torch.autocast(self.device.type, enabled=False):
+                records, renamed = functionalise(recorder) if mutates(recorder.records) else (recorder.records, {})
         torch.clear_autocast_cache()
         renames = {old: new.node.expr for old, new in renamed.items() if hasattr(new, "node")}
         symbols = []

@@ -13,7 +13,7 @@ from autopar.capture.nesting import SCALARS
 from autopar.compiler.engine import Engine
 from autopar.errors import OutOfStepError
 from autopar.ir.mesh import Axis
-from autopar.runtime.comm.batch_check import require_same_batch
+from autopar.runtime.comm.batch_check import checksums, require_same_batch
 from autopar.runtime.comm.world import World
 from autopar.runtime.eager.supply import Supply
 from autopar.runtime.eager.weights import EagerWeights, served_parameters
@@ -62,8 +62,9 @@ def _require_same(world: World, values: Any) -> None:
     for axis in (each for each in _REPLICA if world.mesh.size(each) > 1):
         leaves = pytree.tree_leaves(values)
         leaves += pytree.tree_leaves([each.to_dict() for each in leaves if hasattr(each, "to_dict")])
-        settings = zlib.crc32(repr([each for each in leaves if isinstance(each, SCALARS)]).encode())
-        require_same_batch(world, axis, [each for each in leaves if isinstance(each, torch.Tensor)], settings)
+        sums = checksums([each for each in leaves if isinstance(each, torch.Tensor)])
+        settings = [each for each in leaves if isinstance(each, SCALARS)]
+        require_same_batch(world, axis, [], zlib.crc32(repr((settings, sums)).encode()))
 
 
 def _share_randomness(world: World) -> None:

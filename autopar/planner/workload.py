@@ -20,6 +20,9 @@ from autopar.planner.gpu_ops import GpuOps
 from autopar.planner.stacks import KEPT, Stack, find_stacks, shortened
 from autopar.torch_private import pytree
 
+_LARGER = 67
+"""A number of samples at which to look for a branch on the size of the batch."""
+
 
 @dataclass(frozen=True)
 class Traced:
@@ -63,7 +66,10 @@ class Workload:
 
     def at(self, samples: int, dtype: torch.dtype | None, whole: bool = False) -> Traced:
         """A trace that is right for `samples` at a time, under autocast to `dtype`. `whole` shortens nothing."""
-        traced = self._trace(2, dtype, whole)
+        try:
+            traced = self._trace(2, dtype, whole)
+        except CaptureError:
+            traced = self._trace(self.samples, dtype, whole)  # The model may need as many as the example has.
         if not any(each.symbol.name == "batch" for each in traced.program.symbols):
             return self._trace(samples, dtype, whole)
         symbols = (
@@ -78,14 +84,27 @@ class Workload:
         return self._obstacles[dtype]
 
     def _obstacle(self, dtype: torch.dtype | None) -> str | None:
-        two = self._trace(2, dtype, False)
-        assert two.source
-        if any(each.symbol.name == "batch" for each in two.program.symbols):
-            trace, call = two.source
-            other = (trace, replace(call, tensors=[self._resized(each, 2, 3) for each in call.tensors]))
-        else:
-            other = self._trace(1, dtype, False).source  # type: ignore[assignment]
-        return obstacle_to_cutting(two.source, other)
+        try:
+            two = self._source(2, dtype)
+        except CaptureError:
+            return "the model fails on a batch of two samples"
+        trace, call = two
+        is_symbolic = any(each.symbol.name == "batch" for each in trace.program.symbols)
+        other = self._at_size(two, 3, dtype) if is_symbolic else self._source(1, dtype)
+        if obstacle := obstacle_to_cutting(two, other):
+            return obstacle
+        larger = [(_LARGER, *each[1:]) if each[:1] == (2,) else each for each in call.shapes]
+        is_alike = trace.accepts(tuple(map(torch.Size, larger)))
+        return None if is_alike else obstacle_to_cutting(two, self._source(_LARGER, dtype))
+
+    def _at_size(self, two: tuple[Trace, Call], samples: int, dtype: torch.dtype | None) -> tuple[Trace, Call]:
+        call = replace(two[1], tensors=[self._resized(each, 2, samples) for each in two[1].tensors])
+        return (two[0], call) if two[0].accepts(call.shapes) else self._source(samples, dtype)
+
+    def _source(self, samples: int, dtype: torch.dtype | None) -> tuple[Trace, Call]:
+        source = self._trace(samples, dtype, False).source
+        assert source
+        return source
 
     def _obstacle_in_training(self, dtype: torch.dtype | None) -> str | None:
         """A model that is planned in evaluation mode may yet be trained with batch statistics or a balance loss."""

@@ -159,7 +159,9 @@ def _tied_gradient_sums(program: Program) -> Iterator[Entry]:
     pipeline = mesh.group("pp", rank)
     for index in map(ops.literal, program.calls(ops.sum_over_stages)):
         first, *others = (pipeline[each] for each in program.holders(index))
-        contents = ((program.parameters[index].name, _owned(program, index)),)
+        if not (owned := _owned(program, index)):
+            continue  # The other stages' ranks in this place own none of it either.
+        contents = ((program.parameters[index].name, owned),)
         peers = others if rank == first else [rank]
         yield tuple(Transfer(each, first, "a gradient's term", contents, Place("backward")) for each in peers)
         yield tuple(Transfer(first, each, "a gradient's sum", contents, Place("backward")) for each in peers)

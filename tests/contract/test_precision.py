@@ -317,3 +317,15 @@ def test_a_refused_model_keeps_its_dtype(ranks):
 def test_a_bad_precision_is_refused(value):
     with pytest.raises(autopar.AutoparError, match=r"precision=.*bf16, fp16"):
         autopar.Strategy(precision=value)
+
+
+class EditsInFullPrecision(torch.nn.Linear):
+    def forward(self, x):
+        with torch.autocast("cpu", enabled=False):
+            return super().forward(x).relu_()
+
+
+def test_a_model_with_in_place_ops_keeps_fp32_where_it_turns_autocast_off():
+    plain, x = EditsInFullPrecision(8, 8), torch.randn(3, 8)
+    expected = plain(x).detach()
+    assert torch.equal(autopar.compile(plain, {"precision": "bf16"})(x), expected)
