@@ -353,7 +353,7 @@ def memory_format_of(tensor: torch.Tensor) -> torch.memory_format:
 
 def edit_count(tensor: torch.Tensor | None) -> int:
     """Grows with each in-place op."""
-    return 0 if tensor is None else tensor._version
+    return 0 if tensor is None or tensor.is_inference() else tensor._version
 
 
 def gradient_hooks(tensor: torch.Tensor) -> int:

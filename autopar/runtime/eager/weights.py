@@ -19,7 +19,7 @@ from autopar.runtime.state.weights import Weights
 from autopar.torch_private import edit_count, pytree, without_torch_function
 
 _METADATA = {"size", "dim", "numel", "element_size", "is_floating_point", "is_complex", "register_hook"}
-_METADATA |= {"__len__", "__set__", "__hash__", "__repr__"}
+_METADATA |= {"is_inference", "__len__", "__set__", "__hash__", "__repr__"}
 _VIEWS = {"T", "mT", "H", "mH", "real", "imag"}
 """The only attributes that need a tensor's values."""
 _NARROWED = {"linear", "matmul", "__matmul__", "__rmatmul__", "mm", "bmm", "addmm", "baddbmm"}

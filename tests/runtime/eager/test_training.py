@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import autopar
+from tests.module.test_modes import Normalized, evaluate_between_steps
 from tests.runtime.state.test_memory import measure_peak_bytes
 from tests.support.marks import placements, stages, sweep
 from tests.support.reference import assert_close, check_training, sgd, train, train_step, train_step_by_pieces, whole
@@ -24,6 +25,11 @@ EAGER = {"capture": "eager"}
 @stages(3)
 def test_models(ranks, name, zero):
     ranks.run(2, check_training, name, {"zero": zero, **EAGER})
+
+
+@stages(3)
+def test_evaluation_in_each_grad_mode(ranks, zero):
+    ranks.run(2, check_training, Normalized, {"zero": zero, **EAGER}, evaluate_between_steps)
 
 
 class Skipping(nn.Module):
