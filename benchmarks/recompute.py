@@ -20,7 +20,7 @@ from pathlib import Path
 
 from launch import MALLOC_SETTINGS, run_on_ranks
 from recomputing.report import failures, plot, results_table, verdicts
-from recomputing.virtual_stages import SHAPE, Settings, take_turns
+from recomputing.turns import SHAPE, Settings, take_turns
 
 
 def count(text: str) -> int:

@@ -4,7 +4,7 @@ import statistics
 from pathlib import Path
 
 from matplotlib.figure import Figure
-from recomputing.virtual_stages import CHECKPOINT, EVERY_BLOCK, NONE, OURS, Point, at_peak_of
+from recomputing.turns import CHECKPOINT, EVERY_BLOCK, NONE, OURS, Point, at_peak_of
 from report import LOSS_TOLERANCE, markdown_table
 
 MIB = 2**20
