@@ -4,9 +4,7 @@ import gc
 
 import typer
 
-from autopar.cli.calibrate import calibrate
-from autopar.cli.planning import dump, estimate, plan
-from autopar.cli.verify import verify
+from autopar.cli import calibrate, planning, verify
 
 app = typer.Typer(
     help="A static-graph auto-parallel compiler for PyTorch training.",
@@ -23,5 +21,5 @@ def prepare() -> None:
     gc.set_threshold(100_000)
 
 
-for command in (plan, estimate, dump, calibrate, verify):
+for command in (planning.plan, planning.estimate, planning.dump, calibrate.calibrate, verify.verify):
     app.command()(command)
