@@ -58,7 +58,9 @@ def test_tensor_data_and_pipeline_parallel_ranks_fit_each_other():
         script = rank_script([stage], table, stage)
         assert {each.collective.axis for each in script if isinstance(each, GroupCall)} == {"tp", "shard"}
         subjects = [each.subject for entry in script if isinstance(entry, tuple) for each in entry]
-        assert len(subjects) == 2 * 3 + 2 and subjects[-2:] == ["a gradient's term", "a gradient's sum"]
+        # Only the shard that owns the tied embedding has a gradient to sum over the stages.
+        owns = stage.partition.places[0][0].bucket.owner == stage.mesh.index("shard", stage.rank)
+        assert len(subjects) >= 2 * 3 and subjects[2 * 3 :] == ["a gradient's term", "a gradient's sum"] * owns
 
 
 @pytest.mark.wide
