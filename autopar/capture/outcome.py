@@ -40,8 +40,8 @@ class Outcome:
     def take(self, output: Any, writes: list[Write]) -> None:
         paths = self._arguments.paths
         of_arguments = [each for each in writes if id(each.place.owner) in paths]
-        self._refuse_aliases({paths[id(each.place.owner)] for each in of_arguments})
         self._edited = {paths[id(each.place.owner)] for each in of_arguments}
+        self._refuse_aliases(self._edited)
         self.nestings = (
             flatten(output, self.results, self._returned),
             flatten([each for each in writes if id(each.place.owner) not in paths], self.results, self._stored),
