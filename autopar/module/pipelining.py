@@ -18,6 +18,7 @@ from autopar.runtime.comm.messages import share
 from autopar.runtime.execute.draws import draw_seed
 from autopar.runtime.execute.executable import autograd_outputs
 from autopar.runtime.execute.lazy_result import LazyResult
+from autopar.runtime.execute.outputs import Outputs
 from autopar.runtime.execute.pipeline import MicroBatch, PipelineRun
 from autopar.strategy import timetable
 
@@ -65,11 +66,22 @@ class Pipeline:
         def conclude(number: int, results: list[Any]) -> dict[int, torch.Tensor]:
             trace, tangents = prepared[number][0], {}  # type: ignore[var-annotated]
             differentiable = frozenset(trace.program.placeholders("tangent"))
+            watch: Outputs | None = None
+
+            def note(given: dict[int, torch.Tensor]) -> None:
+                if watch and watch.watched(given):
+                    raise AutoparError(
+                        "loss_fn hooks an output, or retains its gradient, but other outputs are computed from it and "
+                        "no stage has its whole gradient. Register the hook inside the model, or use pp=1."
+                    )
+                tangents.update(given)
+
             try:
                 with torch.enable_grad(), world.without_other_stages():
                     anchor = torch.empty(0, requires_grad=True)
-                    output = trace.output(_Results.apply(results, differentiable, tangents, anchor))
-                    loss = loss_of(pieces[number], output)
+                    outputs = _Results.apply(results, differentiable, note, anchor)
+                    watch = Outputs(outputs, differentiable, trace.program.inner_results)
+                    loss = loss_of(pieces[number], trace.output(outputs))
                     _refuse_own_weights(loss, anchor)
                     (loss if scaler is None else scaler.scale(loss)).backward()
                 losses.append(loss.detach())
@@ -133,11 +145,11 @@ class _Results(torch.autograd.Function):
     """Lets a loss be computed from the results, and notes the tangents that its backward sends them."""
 
     @staticmethod
-    def forward(context: Any, results: list[Any], differentiable: frozenset[int], tangents: Any, anchor: Any) -> Any:
-        context.tangents = tangents
+    def forward(context: Any, results: list[Any], differentiable: frozenset[int], note: Any, anchor: Any) -> Any:
+        context.note = note
         return autograd_outputs(context, results, differentiable)
 
     @staticmethod
     def backward(context: Any, *tangents: torch.Tensor | None) -> Any:
-        context.tangents.update({index: each for index, each in enumerate(tangents) if each is not None})
+        context.note({index: each for index, each in enumerate(tangents) if each is not None})
         return None, None, None, None

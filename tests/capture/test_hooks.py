@@ -176,3 +176,17 @@ def test_what_a_graph_cannot_show_of_its_outputs_is_refused():
     output.mul_(3)
     with pytest.raises(autopar.AutoparError, match="view of it"):
         part.sum().backward()
+
+
+def hook_in_a_pipeline():
+    def loss_fn(output, batch):
+        output[0].register_hook(torch.neg)
+        return output[2]
+
+    model = autopar.compile(Workload(Staged).model(), {"pp": 2}, example_inputs=(batch := ZOO["mlp"].batch()))
+    with pytest.raises(autopar.AutoparError, match="whole gradient"):
+        model.train_step(batch, loss_fn=loss_fn)
+
+
+def test_a_pipeline_refuses_a_hook_that_would_see_part_of_a_gradient(ranks):
+    ranks.run(2, hook_in_a_pipeline)
