@@ -2,7 +2,7 @@
 
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -354,6 +354,11 @@ def memory_format_of(tensor: torch.Tensor) -> torch.memory_format:
 def edit_count(tensor: torch.Tensor | None) -> int:
     """Grows with each in-place op."""
     return 0 if tensor is None or tensor.is_inference() else tensor._version
+
+
+def has_gradient_hooks(tensors: Iterable[torch.Tensor]) -> bool:
+    with without_torch_function():
+        return any(each._backward_hooks or each._post_accumulate_grad_hooks for each in tensors)
 
 
 def gradient_hooks(tensor: torch.Tensor) -> int:

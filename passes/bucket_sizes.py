@@ -11,6 +11,8 @@ from autopar.strategy import Strategy, setting
 # Sharding frees memory only if the few buckets in flight are a small part of the model.
 _FEWEST_BUCKETS = 16
 _SMALLEST_BYTES = 2**18
+_NEGLIGIBLE_BYTES = 2**20
+"""Beside whole weights, a bucket of this size is worth more in host time than it costs in memory."""
 _LARGEST_BYTES = 2**30
 
 
@@ -21,6 +23,8 @@ def candidate_sizes(program: Program, strategy: Strategy) -> list[int]:
         each.nbytes for each in program.parameters if each.trainable or setting(strategy, "zero", each.name)[0] == 3
     )
     largest = min(_LARGEST_BYTES, travelling // (_FEWEST_BUCKETS if program.mesh.size("shard") > 1 else 1))
+    if all(setting(strategy, "zero", each.name)[0] != 3 for each in program.parameters):
+        largest = max(largest, min(_NEGLIGIBLE_BYTES, travelling // 3))
     if program.repeats:
         # A bucket of several blocks would have no place in a graph where one stands for them all.
         prefix = f"{program.repeats[1].module}."

@@ -31,7 +31,7 @@ from autopar.runtime.execute.executable import Executable
 from autopar.runtime.execute.session import Session
 from autopar.runtime.heap import collector_paused
 from autopar.strategy import Strategy, compute_dtype, graph_needed_by
-from autopar.torch_private import gradient_hooks, is_being_traced
+from autopar.torch_private import gradient_hooks, has_gradient_hooks, is_being_traced
 
 _REMEMBERED_SIZES = 4096
 
@@ -166,7 +166,7 @@ class Engine:
             raise AutoparError("The model's parameters were replaced, added or removed after compile. Do that before.")
 
     def _refuse_gradient_hooks(self) -> None:
-        if torch.is_grad_enabled() and any(map(gradient_hooks, self.weights.parameters)):
+        if torch.is_grad_enabled() and has_gradient_hooks(self.weights.parameters):
             name = next(name for name, each in self.model.named_parameters() if gradient_hooks(each))
             raise CaptureError(f"{name} has a gradient hook, and a graph sends gradients straight into buckets.")
 

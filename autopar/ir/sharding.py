@@ -1,7 +1,8 @@
 """Who owns each parameter, how parameters are packed, and the order in which the packs travel."""
 
+import math
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Literal
 
 import torch
@@ -38,6 +39,9 @@ class Bucket:
     owner: int | None
     """The index in the shard group that owns all of it, or None where each rank owns an equal share."""
 
+    def __hash__(self) -> int:
+        return hash((self.slots[:1], self.numel))
+
     @property
     def nbytes(self) -> int:
         return self.numel * self.dtype.itemsize
@@ -45,6 +49,10 @@ class Bucket:
     @cached_property
     def parameters(self) -> list[int]:
         return [slot.parameter for slot in self.slots]
+
+    @cached_property
+    def slot_of(self) -> dict[int, Slot]:
+        return {slot.parameter: slot for slot in self.slots}
 
     @property
     def is_sharded(self) -> bool:
@@ -78,6 +86,16 @@ def pack(numels: dict[int, int], dtype: torch.dtype, owner: int | None, shard_si
     if owner is None:
         stop += -stop % (_ALIGNMENT * shard_size)
     return Bucket(tuple(slots), stop, dtype, owner)
+
+
+def view_at(flat: torch.Tensor, start: int, shape: tuple[int, ...]) -> torch.Tensor:
+    """A slice of a flat buffer in a shape, in one dispatch."""
+    return flat.as_strided(shape, _strides(shape), flat.storage_offset() + start)
+
+
+@cache
+def _strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,8 @@ from autopar.runtime.comm import groups
 from autopar.runtime.comm.hosts import Hosts
 
 _GROUP_AXES: tuple[Axis, ...] = ("dp", *AXES)
+_SMALL_BYTES = 2**16
+"""Up to this size a pair of ranks swaps its terms. Gloo's all-reduce takes several turns between threads."""
 
 
 class World(Hosts):
@@ -67,7 +69,12 @@ class World(Hosts):
         if len(self.peers(axis)) > 1:
             self._hear_of_failures(axis)
             with self.guard("in an all-reduce"):
-                dist.all_reduce(tensor, op, self.group(axis))
+                others = [each for each in self.peers(axis) if each != self.rank]
+                is_small_sum = op is dist.ReduceOp.SUM and tensor.is_cpu and tensor.nbytes <= _SMALL_BYTES
+                if is_small_sum and len(others) == 1 and tensor.is_contiguous() and not self.is_rehearsal:
+                    tensor += self._swap_tensors(tensor, others[0], others[0])
+                else:
+                    dist.all_reduce(tensor, op, self.group(axis))
 
     def broadcast(self, tensor: torch.Tensor, axis: Axis | None = None, sender: int = 0) -> None:
         """Overwrite `tensor`, of any dtype and strides, with that of the rank at place `sender` along `axis`."""

@@ -17,6 +17,7 @@ from autopar.ir.facts import Phase, TensorType, facts
 from autopar.ir.mesh import SPLITTING_AXES
 from autopar.ir.program import Program
 from autopar.ir.regions import regions
+from autopar.runtime.execute.bindings import with_bindings
 from autopar.runtime.execute.fusion import fuse, size_carrier
 from autopar.runtime.execute.step import Step
 from autopar.runtime.execute.strides import DEMANDS
@@ -45,6 +46,7 @@ def emit(program: Program, phase: Phase, nodes: Iterable[fx.Node] | None = None)
             emitter.lower(node)
     saved = {each.name: emitter.value(each) for each in saved_values(program)} if phase == "forward" else {}
     emitter.graph.output((emitter.results, saved))  # type: ignore[arg-type]
+    emitter.graph.on_generate_code(lambda _: with_bindings)
     return fx.GraphModule(emitter.constants, emitter.graph, class_name=phase.capitalize())
 
 
@@ -172,8 +174,7 @@ class _Emitter:
         if target is ops.weight:
             assert self.program.schedule
             bucket = self.program.schedule.weights[ops.literal(node, 1)]
-            slot = bucket.slots[bucket.parameters.index(ops.literal(node))]
-            args = (args[0], slot.start, slot.stop, facts(node).value.shape)
+            args = (args[0], bucket.slot_of[ops.literal(node)].start, facts(node).value.shape)
         elif demands := self._demands(node):
             args = tuple(
                 self._call(demands[i], (each,), "dense") if i in demands else each for i, each in enumerate(args)

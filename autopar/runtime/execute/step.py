@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from autopar.ir.mesh import Axis
-from autopar.ir.sharding import Schedule
+from autopar.ir.sharding import Schedule, view_at
 from autopar.ir.split import Split
 from autopar.kernels.loss import projection
 from autopar.runtime.comm.transport import Transfer, Transport
@@ -115,8 +115,8 @@ class Step(Paging):
             return self.rounds.gather([index])[index]
         return self.weights.start_gather(self.schedule.weights[index], stored, axis)
 
-    def weight(self, flat: torch.Tensor, start: int, stop: int, shape: tuple[int, ...]) -> torch.Tensor:
-        return flat[start:stop].view(shape)
+    def weight(self, flat: torch.Tensor, start: int, shape: tuple[int, ...]) -> torch.Tensor:
+        return view_at(flat, start, shape)
 
     def keep_weights(self, transfer: Transfer, index: int) -> None:
         self.weights.keep(self.schedule.weights[index], transfer)

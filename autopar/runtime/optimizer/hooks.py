@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import starmap
 from typing import Any, NoReturn
 
 import torch
@@ -32,10 +33,11 @@ from autopar.runtime.state.weights import RETIRED, Weights
 from autopar.torch_private import set_innermost_step_hooks, step_without_hooks
 
 
-@dataclass
+@dataclass(slots=True)
 class _Swap:
     session: Session
     index: int
+    parameter: torch.Tensor
     placement: Placement
     """That of its optimizer state."""
     tensors: list[torch.Tensor]
@@ -46,10 +48,6 @@ class _Swap:
     @property
     def weights(self) -> Weights:
         return self.session.gradients.weights
-
-    @property
-    def parameter(self) -> torch.Tensor:
-        return self.weights.parameters[self.index]
 
 
 @dataclass
@@ -116,17 +114,18 @@ def _parameters(optimizer: Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def _homes(optimizer: Optimizer) -> dict[torch.Tensor, Weights]:
-    """The optimizer's compiled parameters, each with the weights of its model."""
+def _homes(optimizer: Optimizer) -> list[tuple[Weights, int]]:
+    """The optimizer's compiled parameters, each as the weights of its model and its index there."""
     sessions = ((parameter, _SESSIONS.get(id(parameter))) for parameter in _parameters(optimizer))
-    return {parameter: session.gradients.weights for parameter, session in sessions if session}
+    return [(weights := each.gradients.weights, weights.index_of(parameter)) for parameter, each in sessions if each]
 
 
 def layout_of(optimizer: Optimizer) -> Layout:
     """Where the optimizer's state belongs. This talks to no other rank and moves nothing."""
-    layout = _track(optimizer).layout
-    layout.extend(optimizer, [(weights, weights.index_of(each)) for each, weights in _homes(optimizer).items()])
-    if any(placement.axes for placement in filter(None, map(layout.get, _parameters(optimizer)))):
+    layout, parameters = _track(optimizer).layout, _parameters(optimizer)
+    if not all(map(layout.get, parameters)):
+        layout.extend(optimizer, _homes(optimizer))
+    if any(placement.axes for placement in filter(None, map(layout.get, parameters))):
         vars(optimizer)["__reduce_ex__"] = _refuse_pickling
     return layout
 
@@ -140,11 +139,11 @@ def _refuse_pickling(protocol: int) -> NoReturn:
 
 def settle_state(optimizer: Optimizer) -> None:
     """Put state that the constructor made, or that was loaded, where it belongs. All ranks call it."""
-    layout, homes = layout_of(optimizer), _homes(optimizer)
-    if homes and any(STAMP in group for group in optimizer.param_groups):
-        adopt_per_rank_state(optimizer, layout, homes)
-    for parameter in _parameters(optimizer):
-        if (placement := layout.get(parameter)) and placement.axes and (state := optimizer.state.get(parameter)):
+    layout = layout_of(optimizer)
+    if any(STAMP in group for group in optimizer.param_groups) and (homes := _homes(optimizer)):
+        adopt_per_rank_state(optimizer, layout, {weights.parameters[index]: weights for weights, index in homes})
+    for parameter, state in optimizer.state.items():
+        if state and (placement := layout.get(parameter)) and placement.axes:
             localise(state, placement)
 
 
@@ -162,9 +161,9 @@ def _is_within_a_step(optimizer: Optimizer) -> bool:
     """Whether a subclass, or an optimizer that wraps this one, has swapped its parameters in already."""
     if is_twin(optimizer):
         return True
-    own = {id(parameter) for parameter in _parameters(optimizer) if is_compiled(parameter)}
     for other in list(_TRACKED):
         if (tracked := _tracked(other)) and tracked.swaps:
+            own = {id(parameter) for parameter in _parameters(optimizer) if is_compiled(parameter)}
             swapped = {id(tensor) for swap in tracked.swaps for tensor in (swap.piece, swap.parameter)}
             if other is not optimizer and any(each is optimizer for each in held_by(other)):
                 if own <= swapped:
@@ -178,7 +177,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any
     if _is_within_a_step(optimizer):
         return None
     tracked, parameters = _track(optimizer), _parameters(optimizer)
-    if any(id(parameter) in RETIRED for parameter in parameters):
+    if RETIRED and not set(RETIRED).isdisjoint(map(id, parameters)):
         raise AutoparError("This optimizer holds parameters that compile has replaced. Make it after autopar.compile.")
     sessions = list({id(each): each for p in parameters if (each := _SESSIONS.get(id(p)))}.values())
     if not sessions:
@@ -186,7 +185,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any
     settle_state(optimizer)
     placements = list(filter(None, map(tracked.layout.get, parameters)))
     sharded, has_owners = any(each.axes for each in placements), any(each.owner for each in placements)
-    offloaded = any(_store(weights, weights.index_of(each)) for each, weights in _homes(optimizer).items())
+    offloaded = any(each.gradients.weights.stores for each in sessions) and any(starmap(_store, _homes(optimizer)))
     _check(optimizer, tracked, offloaded, has_owners)
     if (closure := kwargs.get("closure", args[1] if args[1:] else None)) is not None:
         closure = closure if is_stock(optimizer) else _averaged(closure, sessions[0])
@@ -343,7 +342,9 @@ def _swap_in(optimizer: Optimizer, tracked: _Tracked) -> None:
                 group["params"][position] = piece
                 if parameter in optimizer.state:
                     optimizer.state[piece] = optimizer.state.pop(parameter)
-            tracked.swaps.append(_Swap(session, index, placement, group["params"], position, piece, gradient))
+            tracked.swaps.append(
+                _Swap(session, index, parameter, placement, group["params"], position, piece, gradient)
+            )
 
 
 def _piece(tracked: _Tracked, parameter: torch.Tensor, data: torch.Tensor) -> torch.Tensor:

@@ -23,17 +23,18 @@ class Layout:
 
     def __init__(self) -> None:
         self.traits = Traits()
-        self._placements: dict[torch.Tensor, Placement] = {}
+        self._placements: dict[int, tuple[torch.Tensor, Placement]] = {}
+        """By the parameter's id, since hashing a tensor is a call of Python."""
         self._loads: dict[tuple[World, bool], Counter[Owner]] = {}
         """Per model, for trainable and for frozen parameters, what each owner carries."""
 
     def get(self, parameter: torch.Tensor) -> Placement | None:
         """None for a parameter from outside the compiled models."""
-        return self._placements.get(parameter)
+        return found[1] if (found := self._placements.get(id(parameter))) else None
 
     def extend(self, optimizer: Optimizer, members: Sequence[tuple[Weights, int]]) -> None:
         """Place the parameters that are new. Refuses an optimizer that would not be exact on them."""
-        new = [(weights, index) for weights, index in members if weights.parameters[index] not in self._placements]
+        new = [(weights, index) for weights, index in members if id(weights.parameters[index]) not in self._placements]
         if not new:
             return
         axes = {axis for weights, index in members for axis in weights.ownership[index].axes}
@@ -56,10 +57,9 @@ class Layout:
             indices = [index for each, index in new if each is weights]
             owners = self._owners(weights, indices) if gets_wholes else {}
             for index in indices:
-                placement = weights.ownership[index]
-                self._placements[weights.parameters[index]] = (
-                    placement.whole_on(owners[index]) if index in owners else placement
-                )
+                parameter, placement = weights.parameters[index], weights.ownership[index]
+                placement = placement.whole_on(owners[index]) if index in owners else placement
+                self._placements[id(parameter)] = (parameter, placement)
 
     def _owners(self, weights: Weights, indices: list[int]) -> dict[int, Owner]:
         """Each pipeline stage balances its own parameters. Frozen ones count apart: they may never get state."""
@@ -90,8 +90,16 @@ def holds_state(placement: Placement) -> bool:
     return placement.is_here and (math.prod(placement.local_shape) > 0 or not math.prod(placement.shape))
 
 
+def _is_local(state: dict[Any, Any], placement: Placement) -> bool:
+    """A quick test for the usual case, where an earlier step has made the state."""
+    shapes = ((), placement.local_shape) if placement.shape else (placement.local_shape,)
+    return all(type(each) is torch.Tensor and each.shape in shapes for each in state.values())
+
+
 def localise(state: dict[Any, Any], placement: Placement) -> None:
     """Keep this rank's part of state that a constructor made, as Adagrad's does, or that was loaded whole."""
+    if _is_local(state, placement):
+        return
 
     def is_whole(value: Any) -> bool:
         is_plain = isinstance(value, torch.Tensor) and value.shape == placement.shape != placement.local_shape

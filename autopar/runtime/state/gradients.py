@@ -11,7 +11,8 @@ from functools import partial
 import torch
 
 from autopar.errors import AutoparError
-from autopar.ir.sharding import Bucket, Slot
+from autopar.ir.sharding import Bucket, Slot, view_at
+from autopar.runtime.offload.store import Store
 from autopar.runtime.state.sharded_tensor import Shard, ShardedTensor, local_part
 from autopar.runtime.state.weights import Weights
 from autopar.torch_private import accumulator, base_of
@@ -24,8 +25,7 @@ class OpenBucket:
     """A gradient bucket that is being filled."""
 
     def __init__(self, bucket: Bucket, flat: torch.Tensor, scale: float) -> None:
-        self.flat, self._scale = flat, scale
-        self._slots = {slot.parameter: slot for slot in bucket.slots}
+        self.flat, self._scale, self._slots = flat, scale, bucket.slot_of
         self.empty = set(self._slots)
 
     def view(self, parameter: int) -> torch.Tensor:
@@ -33,7 +33,7 @@ class OpenBucket:
         return self.flat[slot.start : slot.stop]
 
     def write(self, parameter: int, value: torch.Tensor) -> None:
-        target = self.view(parameter).view(value.shape)
+        target = view_at(self.flat, self._slots[parameter].start, value.shape)
         if parameter in self.empty:
             torch.mul(value, self._scale, out=target)
             self.empty.remove(parameter)
@@ -41,7 +41,7 @@ class OpenBucket:
             target.add_(value, alpha=self._scale)
 
     def write_product(self, parameter: int, left: torch.Tensor, right: torch.Tensor) -> None:
-        target = self.view(parameter).view(left.shape[0], right.shape[1])
+        target = view_at(self.flat, self._slots[parameter].start, (left.size(0), right.size(1)))
         target.addmm_(left, right, beta=0 if parameter in self.empty else 1, alpha=self._scale)
         self.empty.discard(parameter)
 
@@ -92,7 +92,9 @@ class Gradients:
 
     def open(self, bucket: Bucket) -> OpenBucket:
         mesh = self.world.mesh
-        earlier = {slot: found for slot in bucket.slots if (found := self.earlier(slot.parameter)) and found[0].numel()}
+        parameters = self.weights.parameters
+        begun = (slot for slot in bucket.slots if parameters[slot.parameter].grad is not None)
+        earlier = {slot: found for slot in begun if (found := self.earlier(slot.parameter)) and found[0].numel()}
         store = self.weights.store_of(bucket)
         flat = None if store else _common_buffer(bucket, {slot: tensor for slot, (tensor, _) in earlier.items()})
         reused = flat is not None
@@ -128,10 +130,12 @@ class Gradients:
         start = bucket.share(*self.world.place("shard")).start
         self._deferred.pop(bucket, None)
         share = self._evicted(bucket, share, present)
+        nothing, store = share[:0], self.weights.store_of(bucket)
         for slot in bucket.slots:
             if slot.parameter in present:
-                local = share[max(slot.start - start, 0) : max(slot.stop - start, 0)]
-                self.assign(slot.parameter, local.view(self.weights.ownership[slot.parameter].local_shape), False)
+                shape = self.weights.ownership[slot.parameter].local_shape
+                local = nothing if shape == (0,) else view_at(share, max(slot.start - start, 0), shape)
+                self._assign(slot.parameter, local, False, store)
 
     def defer(self, bucket: Bucket, opened: OpenBucket, present: Collection[int], reducer: Reducer) -> None:
         self._deferred[bucket] = reducer
@@ -159,22 +163,25 @@ class Gradients:
         return home
 
     def assign(self, index: int, local: torch.Tensor, unreduced: bool) -> None:
-        parameter, ownership = self.weights.parameters[index], self.weights.ownership[index]
-        gradient, store = parameter.grad, self.weights.store_of(self.weights.partition.places[index][0].bucket)
-        local = local if store is None and local.device == self.world.device else local.to(parameter.device)
+        store = self.weights.store_of(self.weights.partition.places[index][0].bucket)
+        self._assign(index, local.to(self.weights.parameters[index].device), unreduced, store)
+
+    def _assign(self, index: int, local: torch.Tensor, unreduced: bool, store: Store | None) -> None:
+        parameter, ownership, family = self.weights.parameters[index], self.weights.ownership[index], weakref.ref(self)
+        gradient, local = parameter.grad, local.to(parameter.device) if store else local
         # Ops on a wrapper release the pages that they map, so clipping does not bring all gradients into memory.
-        is_wrapped = bool(ownership.axes) or unreduced or (store is not None and store.is_mapped)
-        if isinstance(gradient, ShardedTensor) and gradient.shard.family == weakref.ref(self):
+        is_wrapped = ownership.axes or unreduced or (store is not None and store.is_mapped)
+        if gradient is not None and isinstance(gradient, ShardedTensor) and gradient.shard.family == family:
             gradient.shard.local, gradient.shard.unreduced = local, unreduced
             gradient.shard.touch()
         elif is_wrapped:
-            parameter.grad = ShardedTensor(Shard(local, ownership, weakref.ref(self), unreduced))
+            parameter.grad = ShardedTensor(Shard(local, ownership, family, unreduced))
         if not is_wrapped:
             parameter.grad = local
 
     def settle(self, before_step: bool = False) -> None:
         """Reduce what `no_sync` put off, because someone is about to read it."""
-        if not any(shard.unreduced for shard in self.shards()):
+        if not self._deferred or not any(shard.unreduced for shard in self.shards()):
             return
         world, own = self.world, self.existing()
         present = world.union("reducing the gradients that no_sync put off", own)

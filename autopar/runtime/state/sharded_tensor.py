@@ -8,6 +8,7 @@ import itertools
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, NoReturn, Protocol
 
 import torch
@@ -86,7 +87,7 @@ class Shard:
         return whole
 
     def norm(self, order: float) -> torch.Tensor:
-        """Clipping asks for one gradient's norm after another, so the first request computes them all at once."""
+        """Clipping may ask for one gradient's norm after another, so the first request computes them all at once."""
         self.settled()
         if order not in self.norms:
             family = alive.shards() if self.family and (alive := self.family()) else []
@@ -106,21 +107,34 @@ def _in_turns(parts: list[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
         release(each)
 
 
+@lru_cache(maxsize=64, typed=True)
+def _constant(device: torch.device, values: tuple[Any, ...], first: Any) -> torch.Tensor:
+    with torch.inference_mode(False):
+        return torch.tensor(values, device=device)
+
+
+def _on(device: torch.device, values: tuple[Any, ...]) -> torch.Tensor:
+    """Kept between steps, since a copy to a GPU makes the host wait for all that the GPU has queued."""
+    return _constant(device, values, values[0])
+
+
 def _norms(shards: list[Shard], order: float) -> torch.Tensor:
     world, is_max = shards[0].placement.world, order == float("inf")
     values = torch.zeros(len(shards), dtype=torch.float64, device=world.device)
-    here = {position: shard.local for position, shard in enumerate(shards) if shard.local.numel()}
-    for dtype, device in {(each.dtype, each.device) for each in here.values()}:
-        alike = {position: each for position, each in here.items() if (each.dtype, each.device) == (dtype, device)}
+    here: dict[Any, dict[int, torch.Tensor]] = {}
+    for position, local in enumerate(shard.local for shard in shards):
+        if local.numel():
+            here.setdefault((local.dtype, local.device), {})[position] = local
+    for (dtype, _), alike in here.items():
         wide = torch.promote_types(dtype, torch.float32)
         norms = [norm for some in _in_turns(list(alike.values())) for norm in aten._foreach_norm(some, order, wide)]
-        values[list(alike)] = torch.stack(norms).to(values)
+        values.index_copy_(0, _on(world.device, tuple(alike)), torch.stack(norms).to(values))
     # A maximum over ranks may drop a NaN, so each value travels with a flag for that.
     values = torch.stack((values.nan_to_num(0.0, float("inf")), values.isnan().double())) if is_max else values**order
     for axis in sorted({axis for shard in shards for axis in shard.placement.axes}):
         world.roll_call("computing the norm of sharded tensors", axis, [each.placement.name for each in shards])
-        counted = [each.placement.counts(axis) for each in shards]
-        values = values.where(torch.tensor(counted, device=world.device), 0.0)
+        counted = tuple(each.placement.counts(axis) for each in shards)
+        values = values if all(counted) else values.where(_on(world.device, counted), 0.0)
         world.all_reduce(values, axis, dist.ReduceOp.MAX if is_max else dist.ReduceOp.SUM)
     return values[0].masked_fill(values[1] > 0, float("nan")) if is_max else values ** (1 / order)
 
@@ -304,8 +318,15 @@ def _clip(func: Any, tensors: list[torch.Tensor], operand: Any = 2, dtype: Any =
     if func is aten._foreach_norm.Scalar:
         if dtype or operand <= 0:
             return NotImplemented
+        sharded = list(filter(None, shards))
+        for shard in sharded:
+            shard.settled()
+        kinds = {(shard.placement.world, shard.local.dtype) for shard in sharded}
+        if len(kinds) > 1:
+            return NotImplemented
+        norms = iter(_norms(sharded, float(operand)).to(sharded[0].local.dtype.to_real()).unbind() if sharded else ())
         return [
-            shard.norm(float(operand)).to(each.dtype.to_real()) if shard else torch.linalg.vector_norm(each, operand)
+            next(norms) if shard else torch.linalg.vector_norm(each, operand)
             for each, shard in zip(tensors, shards, strict=True)
         ]
     if type(operand) is not torch.Tensor:

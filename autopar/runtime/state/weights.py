@@ -154,7 +154,7 @@ class Weights:
     def local(self, index: int) -> torch.Tensor:
         """The plain tensor that this rank stores for a parameter."""
         parameter = self.parameters[index]
-        return parameter.shard.local if isinstance(parameter, ShardedTensor) else parameter
+        return parameter.shard.local if type(parameter) is ShardedParameter else parameter
 
     def read(self, index: int) -> torch.Tensor:
         """The tensor that graphs read for a parameter that is not gathered."""
@@ -197,15 +197,15 @@ class Weights:
 
     def _displaced(self, bucket: Bucket) -> bool:
         """Whether `p.data = ...` has moved a parameter. The old storage may be a backup, so it is left alone."""
-        for index in bucket.parameters:
-            segment, slot = self.partition.places[index]
-            if segment.working_dtype:
-                return False
-            offset = max(slot.start - self._span(segment).start, 0) * bucket.dtype.itemsize
-            local = self.local(index)
-            if local.numel() and (
-                local.data_ptr() != self._flats[id(segment)].data_ptr() + offset or not local.is_contiguous()
-            ):
+        segment, first = self.partition.places[bucket.slots[0].parameter]
+        if segment.working_dtype:
+            return False
+        address, itemsize = self._flats[id(segment)].data_ptr(), bucket.dtype.itemsize
+        start = self._span(segment).start - (first.start - bucket.slots[0].start)
+        for slot in bucket.slots:
+            local = self.local(slot.parameter)
+            is_home = local.data_ptr() == address + max(slot.start - start, 0) * itemsize and local.is_contiguous()
+            if not is_home and local.numel():
                 return True
         return False
 
@@ -252,7 +252,7 @@ class Weights:
 
     def touch(self, changed: Iterable[int]) -> None:
         for index in changed:
-            if isinstance(parameter := self.parameters[index], ShardedTensor):
+            if type(parameter := self.parameters[index]) is ShardedParameter:
                 parameter.shard.touch()
 
 
