@@ -78,6 +78,8 @@ class Strategy:
     """`"inductor"` fuses what lies between the matrix products and the collectives."""
     capture: str = "auto"
     """`"auto"` runs a call eagerly where no graph can stand for it, `"graph"` refuses it, `"eager"` never traces."""
+    skip_padding: bool = False
+    """Whether to do no work for the positions that attention's mask hides. Outputs there are then zero."""
     overrides: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, hash=False)
     """From an `fnmatch` pattern on module names to that module's `zero`, `recompute`, `offload` or `tp`. The last
     match wins."""
@@ -101,6 +103,7 @@ class Strategy:
             self._require(name, _is_integer(value := getattr(self, name)) and value >= 1, "a whole number, 1 or more")
         flag = self.sequence_parallel
         self._require("sequence_parallel", flag == "auto" or isinstance(flag, bool), "True, False or 'auto'")
+        self._require("skip_padding", isinstance(self.skip_padding, bool), "True or False")
         self._require_one_of("partition", PARTITIONS)
         self._require_one_of("schedule", SCHEDULES)
         self._require_one_of("compiler", COMPILERS)
@@ -131,6 +134,7 @@ class Strategy:
         if self.capture == "eager":
             recomputes = {self.recompute, *(each.get("recompute", "auto") for each in self.overrides.values())}
             of_graphs = {"recompute": not recomputes <= {"auto", "none"}, "compiler": self.compiler != "eager"}
+            of_graphs["skip_padding"] = self.skip_padding
             for name in [*_splitting_fields(self), *(name for name, is_set in of_graphs.items() if is_set)]:
                 raise StrategyError(f"{name} works on a graph, and capture='eager' makes none. Leave out one of them.")
 

@@ -1,7 +1,7 @@
 """What every contender trains: one small Llama, one optimizer, one batch per rank."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -33,6 +33,8 @@ class Llama:
     vocabulary: int = VOCABULARY
     is_tied: bool = False
     use_cache: bool = True
+    lora_rank: int = 0
+    """Of adapters on all the blocks' products. The other weights are then frozen."""
 
     def build(self) -> LlamaForCausalLM:
         """Build the model in fp32, with the same weights on every call and every rank."""
@@ -47,7 +49,12 @@ class Llama:
             tie_word_embeddings=self.is_tied,
             use_cache=self.use_cache,
         )
-        return LlamaForCausalLM(config)
+        model = LlamaForCausalLM(config)
+        if self.lora_rank:
+            from peft import LoraConfig
+
+            model.add_adapter(LoraConfig(r=self.lora_rank, target_modules="all-linear"))
+        return model
 
 
 @dataclass(frozen=True)
@@ -68,6 +75,7 @@ class Workload:
             "padding": self.lengths,
             "packing": self.documents,
             "clipping": self.clips,
+            "LoRA": self.model.lora_rank,
         }
         named = " and ".join(note for note, applies in notes.items() if applies)
         return f"{self.shape} tokens per rank" + (f", with {named}" if named else "")
@@ -104,6 +112,7 @@ WORKLOADS = {
         Llama(layers=32, hidden=32, mlp=96, heads=4, vocabulary=64, use_cache=False), Shape(1, 8), clips=True
     ),
 }
+WORKLOADS["chat-lora"] = replace(WORKLOADS["chat"], model=replace(WORKLOADS["chat"].model, lora_rank=16))
 
 
 def build_llama(layers: int = 8) -> LlamaForCausalLM:

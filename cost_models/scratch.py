@@ -16,7 +16,7 @@ from autopar.cost_models.hardware import Cluster
 from autopar.cost_models.sizes import Sizes
 from autopar.ir import ops
 from autopar.ir.facts import TensorType, facts, tensor_types
-from autopar.ir.work import TILE_ROWS
+from autopar.ir.work import tile_rows
 
 _INDEX_BYTES = torch.int64.itemsize
 _CHANNEL_BLOCK = 16
@@ -136,7 +136,7 @@ def _tiled_attention(call: _Call) -> int:
     key = call.tensor(ops.argument(call.node, "key"))
     is_narrow_backward = ops.name_of(call.node).endswith("backward") and key.dtype.itemsize < 4
     results = 3 * key.nbytes // key.shape[0] + 2 * key.numel * key.wide_itemsize * is_narrow_backward
-    return _attention(call) + 2 * TILE_ROWS * key.shape[2] * (1 + key.dtype.itemsize) + results
+    return _attention(call) + 2 * tile_rows(True) * key.shape[2] * (1 + key.dtype.itemsize) + results
 
 
 def _blocked_bytes(tensor: _Tensor, *dims: int) -> int:
@@ -232,7 +232,7 @@ _ON_CPU: dict[str, Rule] = _ON_ANY_DEVICE | {
     "_scaled_dot_product_flash_attention_for_cpu_backward": _attention,
     "tiled_attention": _tiled_attention,
     "tiled_attention_backward": _tiled_attention,
-    "key_spans": lambda call: 3 * TILE_ROWS * call.sizes(ops.literal(call.node)[2]),
+    "mask_blocks": lambda call: 6 * tile_rows(True) * call.sizes(ops.literal(call.node)[2]),
     "convolution": _convolution,
     "convolution_backward": _convolution,
     **dict.fromkeys(("mm", "addmm", "bmm", "baddbmm"), _product),

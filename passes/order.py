@@ -112,6 +112,7 @@ def _run(step: Declaration, program: Program, context: Context) -> Program:
     strategy, mesh = context.strategy, program.mesh
     asked = (
         strategy.precision,
+        strategy.skip_padding,
         strategy.sequence_parallel,
         repr([(k, v.get("tp")) for k, v in strategy.overrides.items() if "tp" in v]),
     )

@@ -101,9 +101,9 @@ class _Load:
                     "Leave it out of extra."
                 )
 
-    def _check_type(self, name: str, key: str, present: torch.Tensor) -> None:
+    def _check_type(self, name: str, key: str, present: torch.Tensor, other: torch.dtype | None = None) -> None:
         shape, dtype = self._reads.reader.describe(key)
-        if (shape, dtype) != (present.shape, present.dtype):
+        if shape != present.shape or dtype not in (present.dtype, other):
             raise CheckpointError(
                 f"{self._where} has {name} as {dtype_name(dtype)} {list(shape)}, but here it is "
                 f"{dtype_name(present.dtype)} {list(present.shape)}. {_SAME_MODEL}"
@@ -121,7 +121,9 @@ class _Load:
         for index, parameter in enumerate(weights.parameters):
             name = weights.described[index].name
             key = self._saved["parameters"][name]
-            self._check_type(name, key, parameter)
+            # Under precision a frozen 16-bit matrix has no master, although the one that was saved may have had.
+            is_narrow = self._model._engine.resolution.strategy.precision and parameter.dtype.itemsize == 2
+            self._check_type(name, key, parameter, torch.float32 if is_narrow else None)
             local = weights.owned(index) if index in exchanged else weights.local(index)
             target = torch.empty(local.shape, dtype=local.dtype, device="meta") if is_rehearsal else local
             self._reads.into(key, target, weights.ownership[index])

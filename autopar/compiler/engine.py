@@ -164,6 +164,13 @@ class Engine:
     def _check_parameters(self) -> None:
         if set(map(id, self.model.parameters())) != set(map(id, self.weights.parameters)):
             raise AutoparError("The model's parameters were replaced, added or removed after compile. Do that before.")
+        if self.resolution.strategy.precision and torch.is_grad_enabled():
+            for described, parameter in zip(self.weights.described, self.weights.parameters, strict=True):
+                if described.dtype.itemsize == 2 and parameter.requires_grad:
+                    raise AutoparError(
+                        f"{described.name} was frozen at compile, so it stayed in 16 bits and has no fp32 master to "
+                        "train. Convert it to float32 before compile."
+                    )
 
     def _refuse_gradient_hooks(self) -> None:
         if torch.is_grad_enabled() and has_gradient_hooks(self.weights.parameters):

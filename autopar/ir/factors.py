@@ -224,6 +224,19 @@ def attention(node: fx.Node) -> Rule:
     return Rule(inputs, [factors(each) for each in output_types(node)])
 
 
+def attention_in_blocks(node: fx.Node) -> Rule:
+    """The blocks name their samples, so only the heads can be divided."""
+    operands, heads = ops.argument(node, "operands"), [None, "h", None, None]
+    tensors = [each for each in node.all_input_nodes if each not in operands and len(shape(each)) > 2]
+    inputs = [(each, heads[: len(shape(each))]) for each in tensors] + [broadcast(each, heads) for each in operands]
+    return Rule(inputs, [heads[: len(each.shape)] for each in output_types(node)])
+
+
+def packing(node: fx.Node) -> Rule:
+    factors = [None if dim in ops.literal(node, 2) else dim for dim in dims_of(node)]
+    return Rule([(node.args[0], factors)], [factors])
+
+
 def norm(node: fx.Node) -> Rule:
     """Rows are independent; the gradients of weight and bias are sums over them."""
     source = ops.argument(node, "input")

@@ -21,6 +21,30 @@ Layout: TypeAlias = Literal["replicated", "partial", "split"] | Split
 """How the values on the ranks along an axis make up one. `"split"` is by samples or by owner, with no `Split`."""
 
 
+class Counted(sympy.Function):
+    """A size that a pass has the graph count as it runs: its symbol, and the size at which it is priced."""
+
+    is_integer, is_nonnegative, nargs = True, True, 2
+
+    @classmethod
+    def eval(cls, symbol: Any, presumed: Any) -> Any:
+        return presumed if symbol.is_Integer else None
+
+    def _sympystr(self, printer: Any) -> str:
+        return str(self.args[0])
+
+
+COUNTED = "u_counted_"
+
+
+def counted(name: str, presumed: Size) -> Counted:
+    return Counted(sympy.Symbol(COUNTED + name, integer=True, nonnegative=True), presumed)
+
+
+def as_counted(size: sympy.Basic) -> Any:
+    return size.replace(Counted, lambda symbol, presumed: symbol)
+
+
 @lru_cache(maxsize=4096)
 def _product(shape: tuple[Size, ...], factor: int) -> Size:
     """Cached, because sympy is slow and a graph has few distinct shapes."""

@@ -187,8 +187,15 @@ _enter("native_group_norm_backward max_pool2d_with_indices_backward avg_pool2d_b
 _enter("gradient write_gradient adopt_gradient write_back", moved_bytes=work.stored_bytes)
 _enter("write_product", flops=work.written_product_flops, moved_bytes=work.written_product_bytes)
 _enter("chunked_cross_entropy", flops=work.chunked_loss_flops, moved_bytes=work.chunked_loss_bytes)
-_enter("tiled_attention tiled_attention_backward", flops=work.attention_flops, is_attention=True)
-_enter("key_spans take split_embedding split_nll_loss", moved_bytes=work.picked_bytes)
+_enter(
+    "tiled_attention tiled_attention_backward",
+    splits=factors.attention_in_blocks,
+    flops=work.attention_flops,
+    is_attention=True,
+)
+_enter("pack pack_tangent unpack", splits=factors.packing, linear_in="first", moved_bytes=work.picked_bytes)
+_enter("visible_keys token_numbers with_tokens with_samples_of at_least_one")
+_enter("mask_blocks take split_embedding split_nll_loss", moved_bytes=work.picked_bytes)
 _enter("pad split_embedding_backward split_nll_loss_backward split_mean row_numbers spread_targets scaled_gradient")
 
 _POINTWISE = Op(factors.aligned, splits=True)

@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from autopar.ir import op_table, ops
-from autopar.ir.facts import TensorType, facts, tensor_types
+from autopar.ir.facts import Counted, TensorType, facts, tensor_types
 
 
 def _is_fusible(node: fx.Node) -> bool:
@@ -21,11 +21,11 @@ def _is_fusible(node: fx.Node) -> bool:
 
 
 def _is_sized(node: fx.Node) -> bool:
-    """Whether all its sizes are known before the graph runs."""
+    """Whether all its sizes are known before the graph runs, or are counted by an op that a pass has added."""
     types = (each for source in (node, *node.all_input_nodes) for each in tensor_types(facts(source).value))
     sizes: list[Any] = [size for each in types for size in each.shape]
     fx.node.map_aggregate((node.args, node.kwargs), sizes.append)
-    return not any(map(ops.depends_on_data, sizes))
+    return not any(ops.depends_on_data(each) and not each.has(Counted) for each in sizes)
 
 
 def regions(nodes: Iterable[fx.Node]) -> Iterator[list[fx.Node]]:

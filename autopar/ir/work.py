@@ -11,8 +11,11 @@ from autopar.ir.facts import Size, TensorType, facts, shape, tensor_types
 
 PASSES_OVER_SCORES = 8
 """About how often the chunked loss writes or reads each score."""
-TILE_ROWS = 256
-"""How many queries tiled attention takes at a time."""
+
+
+def tile_rows(is_cpu: bool) -> int:
+    """How many queries share a tile of a mask that has no simpler form."""
+    return 256 if is_cpu else 2048
 
 
 def _input(node: fx.Node, name: str) -> TensorType:
@@ -41,8 +44,10 @@ def convolution_flops(node: fx.Node) -> Size:
 
 
 def attention_flops(node: fx.Node) -> Size:
-    """Two products forward and five backward, since the scores are computed again; half of each if causal."""
+    """Two products forward and five backward, where the scores are redone; half of each if causal or in blocks."""
     products = 5 if ops.name_of(node).endswith("backward") else 2
+    if reach := ops.argument(node, "reach"):
+        return products * _input(node, "query").numel * reach
     per_product = _input(node, "query").numel * _input(node, "key").shape[-2]
     return products * per_product * (1 if ops.argument(node, "is_causal") else 2)
 

@@ -1,7 +1,6 @@
 """What the chunked loss runs. Emitted graphs call these as they are."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
@@ -28,7 +27,7 @@ def chunked_cross_entropy(
 ) -> tuple[torch.Tensor | None, ...]:
     """The loss, the number of targets, and the summed loss's gradients for `hidden`, `weight.t()` and `bias`.
 
-    The scores are normalised in `dtype`, which is fp32 or wider. On a CPU, rows without a label are left out.
+    The scores are normalised in `dtype`, which is fp32 or wider. Rows without a label are left out.
     """
     wide = torch.promote_types(hidden.dtype, torch.float32)
     shapes = (hidden.shape, weight.t().shape, weight.shape[1:])
@@ -36,22 +35,19 @@ def chunked_cross_entropy(
         hidden.new_zeros(shape, dtype=wide) if on else None for shape, on in zip(shapes, wanted, strict=True)
     )
     counted, loss = targets != ignore, hidden.new_zeros((), dtype=dtype)
-    # Finding the rows that have a label would make the host wait for a GPU.
-    parts: Sequence[Any] = [slice(start, start + rows) for start in range(0, len(hidden), rows)]
-    for part in counted.nonzero().squeeze(1).split(rows) if hidden.is_cpu else parts:
-        scores = projection(hidden[part], weight, bias).to(dtype).log_softmax(1)
-        loss += aten.nll_loss_forward(scores, targets[part], None, SUM, ignore)[0]
-        # Ignored rows are masked in the small factors, which saves a pass over the scores.
-        mask = counted[part, None]
-        scores = scores.exp_().scatter_add_(1, targets[part, None] * mask, -mask.to(dtype)).to(hidden.dtype)
+    for part in counted.nonzero().squeeze(1).split(rows):
+        states, classes = hidden[part], targets[part]
+        scores = projection(states, weight, bias).to(dtype).log_softmax(1)
+        loss += aten.nll_loss_forward(scores, classes, None, SUM, ignore)[0]
+        scores = scores.exp_().scatter_add_(1, classes[:, None], scores.new_full((len(part), 1), -1)).to(hidden.dtype)
         if by_hidden is not None:
-            by_hidden[part] = (scores @ weight.t()).masked_fill_(~mask, 0).to(wide)
+            by_hidden.index_copy_(0, part, (scores @ weight.t()).to(wide))
         if by_weight is not None and wide == hidden.dtype:
-            by_weight.addmm_(scores.t(), hidden[part] * mask)
+            by_weight.addmm_(scores.t(), states)
         elif by_weight is not None:
-            by_weight += scores.t() @ (hidden[part] * mask)
+            by_weight += scores.t() @ states
         if by_bias is not None:
-            by_bias += mask.squeeze(1).to(scores.dtype) @ scores
+            by_bias += scores.sum(0, dtype=wide)
         del scores
     total = counted.sum()
     loss = loss / total if reduction == MEAN else loss

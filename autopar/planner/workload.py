@@ -175,11 +175,13 @@ def _runs_in_turn(program: Program, stack: Stack) -> bool:
 
 
 def _narrow_tensors(model: nn.Module) -> list[torch.Tensor]:
+    """Those that `precision` widens. A frozen matrix needs no master."""
     tensors = [*model.named_parameters(), *model.named_buffers()]
     for name, tensor in tensors:
         if tensor.dtype is torch.float64 and isinstance(tensor, nn.Parameter):
             raise AutoparError(f"precision keeps fp32 master weights, but {name} is float64. Call model.float() first.")
-    return [tensor for _, tensor in tensors if tensor.dtype in (torch.bfloat16, torch.float16)]
+    frozen = {id(each) for each in model.parameters() if each.ndim > 1 and not each.requires_grad}
+    return [each for _, each in tensors if each.dtype in (torch.bfloat16, torch.float16) and id(each) not in frozen]
 
 
 @contextmanager

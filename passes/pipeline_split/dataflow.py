@@ -6,7 +6,7 @@ import torch
 from torch import fx
 
 from autopar.ir import ops
-from autopar.ir.facts import facts
+from autopar.ir.facts import COUNTED, facts
 from autopar.ir.program import Program
 from autopar.kernels import split as split_kernels
 
@@ -46,7 +46,8 @@ class Dataflow:
             return known.origin.kind != "tangent"
         if node.target is ops.wait or node.target is operator.getitem:
             return ops.operand(node) in self.floating
-        if ops.has_effect(node) or ops.is_random(node):
+        is_counted = any(symbol.name.startswith(COUNTED) for symbol, _ in ops.defined_sizes(node))
+        if (ops.has_effect(node) and not is_counted) or ops.is_random(node):
             return False
         if node.target is ops.start_all_gather or ops.name_of(node) in ops.REARRANGEMENTS:
             return not (known.feeds and not self.roots[node])

@@ -21,8 +21,6 @@ Port: TypeAlias = fx.Node | int
 """One of a node's inputs, or the index of one of its results."""
 CUTS = {"split", "split_with_sizes", "unsafe_split"}
 REGROUPS = {*CUTS, "cat", "slice", "slice_backward"}
-_BY_INDEX = {"embedding", "embedding_dense_backward", *ops.NLL_LOSSES, *ops.NLL_LOSS_BACKWARDS}
-"""Ops that look rows up by number, so a rank's rows must be one run."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +32,9 @@ class Sharding:
 
 
 class Rules:
+    by_index = frozenset({"embedding", "embedding_dense_backward", *ops.NLL_LOSSES, *ops.NLL_LOSS_BACKWARDS})
+    """Ops that look rows up by number, so a rank's rows must be one run."""
+
     def __init__(self, program: Program) -> None:
         self._rules: dict[fx.Node, Rule | None] = {}
         self._tilings: dict[tuple[Any, ...], tuple[int, ...]] = {}
@@ -62,7 +63,7 @@ class Rules:
         if name in REGROUPS and split.dim == ops.argument(node, "dim") % len(output_types(node)[0].shape):
             return self._regroup(node, port, split)
         known = self._rule(node)
-        if known is None or (name in _BY_INDEX and (split.outer != 1 or split.parts)):
+        if known is None or (name in self.by_index and (split.outer != 1 or split.parts)):
             return None
         return _by_factor(node, known, port, split)
 
@@ -161,14 +162,14 @@ def _reshape(node: fx.Node, port: Port, split: Split) -> Sharding | None:
     if facts(source).value.dtype != facts(node).value.dtype:
         return None
     if isinstance(port, int):
-        before = _regrouped(split, shape(node), shape(source))
+        before = regrouped(split, shape(node), shape(source))
         return Sharding({source: before}, (split,)) if before else None
-    after = _regrouped(split, shape(source), shape(node))
+    after = regrouped(split, shape(source), shape(node))
     return Sharding({source: split}, (after,)) if after else None
 
 
 @cache
-def _regrouped(split: Split, old: tuple[Any, ...], new: tuple[Any, ...]) -> Split | None:
+def regrouped(split: Split, old: tuple[Any, ...], new: tuple[Any, ...]) -> Split | None:
     """A reshape keeps the number of blocks that come before the units. Cached, since every layer asks the same."""
     blocks = math.prod(old[: split.dim]) * split.outer
     for dim, size in enumerate(new):

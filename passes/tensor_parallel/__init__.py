@@ -24,7 +24,7 @@ from autopar.passes.tensor_parallel.classes import choose_splits, gathered_piece
 from autopar.passes.tensor_parallel.key_heads import repeat_key_heads
 
 
-@compiler_pass(after="chunked_loss", settles={"splits": "model"}, is_local=True)
+@compiler_pass(after="skip_padding", settles={"splits": "model"}, is_local=True)
 def tensor_parallel(program: Program, context: Context) -> Program:
     if program.mesh.size("tp") == 1:
         return program

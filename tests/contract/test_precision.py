@@ -329,3 +329,39 @@ def test_a_model_with_in_place_ops_keeps_fp32_where_it_turns_autocast_off():
     plain, x = EditsInFullPrecision(8, 8), torch.randn(3, 8)
     expected = plain(x).detach()
     assert torch.equal(autopar.compile(plain, {"precision": "bf16"})(x), expected)
+
+
+def lora_on_a_bf16_base(strategy, folder):
+    def build():
+        model = ZOO["lora_llama"].model().bfloat16()
+        for each in filter(lambda each: each.requires_grad, model.parameters()):
+            each.data = each.data.float()
+        return model
+
+    def gradients(model, batch):
+        model(**batch).loss.backward()
+        return torch.cat([whole(each.grad).flatten() for each in model.parameters() if each.requires_grad]).double()
+
+    batch = ZOO["lora_llama"].batch()
+    model = autopar.compile(build(), strategy | {"precision": "bf16"}, example_inputs=batch)
+    frozen = [each for each in model.parameters() if each.ndim == 2 and not each.requires_grad]
+    assert {each.dtype for each in frozen} == {torch.bfloat16}
+    truth = gradients(build().double(), batch)
+    with torch.autocast("cpu"):
+        rival = gradients(build(), batch)
+    assert (gradients(model, batch) - truth).norm() <= 2 * (rival - truth).norm()
+
+    # A checkpoint may have the frozen weights as float32 masters.
+    autopar.save(folder, autopar.compile(build().float(), {"zero": 1, "precision": "bf16"}))
+    before = autopar.full_state_dict(model)
+    frozen[0].zero_()
+    autopar.load(folder, model)
+    torch.testing.assert_close(autopar.full_state_dict(model), before, rtol=0, atol=0)
+    frozen[0].requires_grad_()
+    with pytest.raises(autopar.AutoparError, match="no fp32 master"):
+        model(**batch)
+
+
+@pytest.mark.parametrize("name", sweep(["zero0", "zero3", "tp"], ["zero3"]))
+def test_frozen_16_bit_matrices_get_no_master(ranks, name, tmp_path):
+    ranks.run(2, lora_on_a_bf16_base, STRATEGIES[name], tmp_path / "saved")

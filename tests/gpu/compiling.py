@@ -1,10 +1,10 @@
 """Take a model through capture, the passes, the agreement between ranks and emission, on this rank's fake GPU."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import sympy
 import torch
 from torch import fx, nn
 
@@ -13,8 +13,11 @@ from autopar.capture.call import describe_call
 from autopar.capture.trace import trace
 from autopar.compiler.agreement import Agreement, Fitted
 from autopar.compiler.traces import Traces
+from autopar.cost_models.sizes import Sizes
 from autopar.ir.facts import TensorType
 from autopar.ir.program import Program
+from autopar.kernels.masks import BLOCKS
+from autopar.kernels.padding import pack, pack_tangent
 from autopar.planner.degrees import with_degrees
 from autopar.planner.estimator import Estimator
 from autopar.planner.resolve import resolve
@@ -64,7 +67,7 @@ class Attention:
 
 def run_emitted(program: Program) -> list[Attention]:
     """Run forward and backward as emitted for NCCL. Fails on a value of another type or device than was traced."""
-    with FakeTensorMode(), _Kernels() as kernels, torch.no_grad():
+    with FakeTensorMode(), Kernels() as kernels, torch.no_grad():
         saved: dict[Any, Any] = {}
         for phase, kind in (("forward", "tensor"), ("backward", "tangent")):
             run = _Run(emit(program, phase), program)
@@ -82,7 +85,7 @@ class _Run(fx.Interpreter):
         self._sizes = {each.symbol.name: each.hint for each in program.symbols}
 
     def _shape(self, value: TensorType) -> tuple[int, ...]:
-        return tuple(int(sympy.sympify(each).subs(self._program.hints)) for each in value.shape)
+        return tuple(Sizes(self._program.hints)(each) for each in value.shape)
 
     def empty(self, value: Any) -> Any:
         if isinstance(value, TensorType):
@@ -93,7 +96,11 @@ class _Run(fx.Interpreter):
         args, kwargs = self.fetch_args_kwargs_from_env(node)
         value = node.meta["facts"].value if "facts" in node.meta else None
         if node.target is Step.size:
-            return self._sizes[args[1]]
+            return self._sizes[args[1]] if args[1] in self._sizes else math.prod(self._program.hints.values())
+        if node.target is Step.define_size:
+            return len(args[2])
+        if node.target is pack_tangent:
+            return pack(*args)
         if node.target is Step.parameter:
             return self.empty(self._program.placeholders("parameter")[args[1]].meta["facts"].value)
         if node.target is Step.draw:
@@ -104,11 +111,13 @@ class _Run(fx.Interpreter):
         if isinstance(value, TensorType):
             assert result.dtype == value.dtype, f"{node} is {result.dtype}, not {value}"
             assert result.numel() == torch.Size(self._shape(value)).numel(), f"{node} is {result.shape}, not {value}"
-            assert result.device == own_device() or not result.ndim, f"{node} is on {result.device}"
+            assert result.device == own_device() or not result.ndim or node.target is BLOCKS, (
+                f"{node} is on {result.device}"
+            )
         return result
 
 
-class _Kernels(TorchDispatchMode):
+class Kernels(TorchDispatchMode):
     """Holds the fused attention ops to what their CUDA kernels check."""
 
     def __init__(self) -> None:
@@ -117,6 +126,8 @@ class _Kernels(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         name = func.overloadpacket.__name__
+        if name == "nonzero":  # Fake tensors have no values, so all count as set.
+            return args[0].new_empty(args[0].numel(), args[0].ndim, dtype=torch.int64)
         if name.startswith("_scaled_dot_product_"):
             given = dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | (kwargs or {})
             kernel, bias = name.split("_")[4], given.get("attn_bias")

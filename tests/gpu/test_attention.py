@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from autopar.ir import ops
 from autopar.ir.facts import facts
 from autopar.kernels import split as split_kernels
-from autopar.runtime.execute.strides import aligned_rows
+from autopar.kernels.attention_cuda import aligned_rows
 from tests.gpu.compiling import check_aligned, compiled, run_emitted
 from tests.gpu.fake_cuda import KERNELS
 from tests.support.marks import sweep

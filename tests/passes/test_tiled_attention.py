@@ -12,7 +12,13 @@ from tests.support.reference import assert_close, check_training, sgd, train_ste
 from tests.support.zoo import CASTS_TO_FLOAT32, Workload
 
 LENGTH = 800
-SIZES = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 4}
+SIZES = {
+    "vocab_size": 32,
+    "hidden_size": 128,
+    "intermediate_size": 24,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+}
 
 
 def decoder():
@@ -35,7 +41,7 @@ def both():
     sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 24}
     stacks = {f"{stack}_{name}": size for stack in ("encoder", "decoder") for name, size in sizes.items()}
     return transformers.BartForConditionalGeneration(
-        transformers.BartConfig(vocab_size=32, d_model=16, dropout=0.0, **stacks)
+        transformers.BartConfig(vocab_size=32, d_model=128, dropout=0.0, **stacks)
     )
 
 
@@ -97,12 +103,12 @@ class Masked(nn.Linear):
 
 
 def test_a_given_mask_per_head_with_rows_that_see_nothing():
-    plain, x = Masked(8, 8).double(), torch.randn(1, 2, LENGTH, 8, dtype=torch.float64, requires_grad=True)
+    plain, x = Masked(96, 96).double(), torch.randn(1, 2, LENGTH, 96, dtype=torch.float64, requires_grad=True)
     mask = (torch.rand(1, 2, LENGTH, LENGTH) < 0.5).triu(100)
     mask[:, :, 256:512] = False
     expected = plain(x, mask)
     output = (model := autopar.compile(plain))(x, mask)
-    assert "attention in tiles" in model.explain()
+    assert "attention in blocks" in model.explain()
     assert_close(
         (output, *torch.autograd.grad(output.square().sum(), x)),
         (expected, *torch.autograd.grad(expected.square().sum(), x)),

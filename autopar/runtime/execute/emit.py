@@ -13,7 +13,7 @@ import torch
 from torch import fx
 
 from autopar.ir import ops
-from autopar.ir.facts import Phase, TensorType, facts
+from autopar.ir.facts import Counted, Phase, TensorType, as_counted, facts
 from autopar.ir.mesh import SPLITTING_AXES
 from autopar.ir.program import Program
 from autopar.ir.regions import regions
@@ -110,6 +110,8 @@ class _Emitter:
         return self._call(Step.size, (self.step, symbol.name), symbol.name)
 
     def _size(self, expression: Any) -> Any:
+        if expression not in self._sizes and expression.has(Counted):
+            self._sizes[expression] = self._size(as_counted(expression))
         if expression not in self._sizes:
             for symbol in sorted(expression.free_symbols - self._sizes.keys(), key=str):
                 self._sizes[symbol] = self._symbol(symbol)

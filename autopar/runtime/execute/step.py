@@ -11,6 +11,7 @@ from autopar.ir.mesh import Axis
 from autopar.ir.sharding import Schedule, view_at
 from autopar.ir.split import Split
 from autopar.kernels.loss import projection
+from autopar.kernels.padding import unpack
 from autopar.runtime.comm.transport import Transfer, Transport
 from autopar.runtime.execute.draws import Draws
 from autopar.runtime.execute.lazy_result import LazyResult
@@ -83,11 +84,21 @@ class Step(Paging):
         return LazyResult(shape, part, [gather])
 
     def lazy_result(
-        self, left: torch.Tensor, right: torch.Tensor, bias: Any, shape: Sequence[int], dtype: torch.dtype, index: int
+        self,
+        left: torch.Tensor,
+        right: torch.Tensor,
+        bias: Any,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        index: int,
+        tokens: Sequence[Any] = (),
     ) -> torch.Tensor:
+        """With `tokens`, the rows of `left` are packed."""
+
         def compute() -> torch.Tensor:
             with torch.autocast(left.device.type, enabled=False):
-                return projection(left, right, bias).view(shape).to(dtype)
+                rows = projection(left, right, bias)
+                return (unpack(rows, *tokens) if tokens else rows).view(shape).to(dtype)
 
         return LazyResult(shape, left.new_empty(0, dtype=dtype), [compute])
 

@@ -9,9 +9,8 @@ from typing import Any
 
 import torch
 
+from autopar.kernels.attention_cuda import aligned_rows
 from autopar.torch_private import memory_format_of
-
-_BIAS_ALIGNMENT = 8
 
 
 def dense(tensor: torch.Tensor) -> torch.Tensor:
@@ -28,19 +27,6 @@ def dense_rows(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor.stride(-1) == 1 else tensor.clone(memory_format=torch.contiguous_format)
 
 
-def aligned_rows(bias: torch.Tensor | None) -> torch.Tensor | None:
-    """Efficient attention reads its bias in aligned blocks. A gather, a message or a fetch undoes torch's padding."""
-    if bias is None:
-        return None
-    *row_strides, stride = bias.stride()
-    if stride == 1 and all(each % _BIAS_ALIGNMENT == 0 for each in (bias.storage_offset(), *row_strides)):
-        return bias
-    distinct = bias[tuple(slice(1) if each == 0 else slice(None) for each in row_strides)]
-    length = bias.shape[-1]
-    padded = bias.new_zeros(*distinct.shape[:-1], length + -length % _BIAS_ALIGNMENT)
-    return padded[..., :length].copy_(distinct).expand(bias.shape)
-
-
 _ATTENTION = ("flash_attention_for_cpu", "flash_attention", "cudnn_attention")
 DEMANDS: dict[str, dict[int, Callable[[Any], torch.Tensor | None]]] = {
     "native_group_norm": {0: dense_image},
@@ -48,6 +34,8 @@ DEMANDS: dict[str, dict[int, Callable[[Any], torch.Tensor | None]]] = {
     "_pdist_forward": {0: dense},
     "_pdist_backward": {1: dense, 3: dense},
     "_cdist_backward": dict.fromkeys((0, 1, 2, 4), dense),
+    "tiled_attention": dict.fromkeys((0, 1, 2), dense_rows),
+    "tiled_attention_backward": dict.fromkeys((0, 1, 2, 3), dense_rows),
     "view_as_complex": {0: dense_rows},
     **{f"_scaled_dot_product_{name}": dict.fromkeys((0, 1, 2), dense_rows) for name in _ATTENTION},
     **{f"_scaled_dot_product_{name}_backward": dict.fromkeys((1, 2, 3), dense_rows) for name in _ATTENTION},

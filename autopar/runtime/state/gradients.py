@@ -167,7 +167,8 @@ class Gradients:
         self._assign(index, local.to(self.weights.parameters[index].device), unreduced, store)
 
     def _assign(self, index: int, local: torch.Tensor, unreduced: bool, store: Store | None) -> None:
-        parameter, ownership, family = self.weights.parameters[index], self.weights.ownership[index], weakref.ref(self)
+        parameter, ownership = self.weights.parameters[index], self.weights.ownership[index]
+        family: weakref.ref[Any] = weakref.ref(self)
         gradient, local = parameter.grad, local.to(parameter.device) if store else local
         # Ops on a wrapper release the pages that they map, so clipping does not bring all gradients into memory.
         is_wrapped = ownership.axes or unreduced or (store is not None and store.is_mapped)

@@ -1,6 +1,6 @@
 """The parts, in the order in which they run. Each is a function from the machine to its checks."""
 
-from benchmarks.gpu_check.parts import attention, device, inductor, offload, precision, race, ranks, rehearsal
+from benchmarks.gpu_check.parts import attention, device, inductor, offload, precision, race, ranks, rehearsal, skipping
 
 PARTS = {
     "device": device.checks,
@@ -9,6 +9,7 @@ PARTS = {
     "pp": ranks.pp_checks,
     "mesh": ranks.mesh_checks,
     "attention": attention.checks,
+    "skipping": skipping.checks,
     "precision": precision.checks,
     "offload": offload.checks,
     "inductor": inductor.checks,
