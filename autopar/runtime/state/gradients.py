@@ -7,6 +7,7 @@ folded in when the bucket opens, so accumulation needs no second copy and is rig
 import weakref
 from collections.abc import Callable, Collection
 from functools import partial
+from typing import Any
 
 import torch
 
