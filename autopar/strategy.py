@@ -25,7 +25,7 @@ RECOMPUTE = ("auto", "none", "selective", "full")
 PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
 COMPILERS = ("eager", "inductor")
 CAPTURES = ("auto", "graph", "eager")
-SCHEDULES = ("1f1b", "gpipe", "interleaved")
+SCHEDULES = ("1f1b", "gpipe", "interleaved", "zero_bubble")
 OFFLOAD = ("cpu", "disk")
 _OVERRIDABLE: dict[str, Collection[Any]] = {
     "zero": range(4),
@@ -45,10 +45,14 @@ class Strategy:
     """Tensor-parallel degree. These ranks are neighbours, and take the same batch."""
     pp: int = 1
     """Pipeline degree, the outermost mesh axis. The ranks of one pipeline take the same batch."""
+    cp: int = 1
+    """Context-parallel degree. These ranks take the same batch and split its sequence."""
+    ep: int = 1
+    """Expert-parallel degree. It divides `dp`, and changes neither the number of ranks nor the batch."""
     zero: int | Literal["auto"] = "auto"
     """0 shards nothing, 1 optimizer state, 2 also gradients, 3 also weights."""
     shard_size: int | None = None
-    """Shard inside groups of this many ranks and replicate across the groups. By default `dp`."""
+    """Shard inside groups of this many ranks and replicate across the groups. By default `dp` times `cp`."""
     partition: str = "auto"
     """`"construction"`, `"use"` and `"greedy"` keep tensors whole; `"even"` cuts them."""
     optimizer: str | None = None
@@ -71,7 +75,7 @@ class Strategy:
     micro_batches: int = 1
     """The pieces into which `train_step` cuts a batch."""
     schedule: str = "1f1b"
-    """The order of the micro-batches in a pipeline: `"1f1b"`, `"gpipe"` or `"interleaved"`."""
+    """The order of the micro-batches in a pipeline: `"1f1b"`, `"gpipe"`, `"interleaved"` or `"zero_bubble"`."""
     virtual_stages: int | None = None
     """Stages per rank under the interleaved schedule, by default 2."""
     compiler: str = "eager"
@@ -99,7 +103,7 @@ class Strategy:
         self._require(
             "zero", self.zero == "auto" or (_is_integer(self.zero) and self.zero in range(4)), "0, 1, 2, 3 or 'auto'"
         )
-        for name in ("tp", "pp", "micro_batches"):
+        for name in ("tp", "pp", "cp", "ep", "micro_batches"):
             self._require(name, _is_integer(value := getattr(self, name)) and value >= 1, "a whole number, 1 or more")
         flag = self.sequence_parallel
         self._require("sequence_parallel", flag == "auto" or isinstance(flag, bool), "True, False or 'auto'")
@@ -187,8 +191,8 @@ class Planned(Protocol):
 
 
 def _splitting_fields(strategy: Strategy) -> list[str]:
-    needs = {"tp": strategy.tp > 1, "pp": strategy.pp > 1, "partition": strategy.partition == "use"}
-    return [name for name, is_set in needs.items() if is_set]
+    degrees = [name for name in ("tp", "pp", "cp", "ep") if getattr(strategy, name) > 1]
+    return degrees + ["partition"] * (strategy.partition == "use")
 
 
 def graph_needed_by(strategy: Strategy) -> str:

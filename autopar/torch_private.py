@@ -57,6 +57,7 @@ without_torch_function = torch._C.DisableTorchFunctionSubclass
 without_dispatch_modes = _disable_current_modes
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 guards_are_suppressed = ShapeEnv._suppress_guards_tls
+grouped_mm = torch._grouped_mm
 is_profiling = torch._C._autograd._profiler_enabled
 MODULE_ENTRY = torch.nn.Module._wrapped_call_impl.__code__
 is_plain_backward = torch.autograd._is_checkpoint_valid

@@ -96,6 +96,8 @@ def _wholes(program: Program, optimizer: OptimizerCost, index: int) -> tuple[dic
 
 def _unsplit(program: Program, number: int) -> Parameter:
     parameter = program.parameters[number]
+    if number in program.experts:
+        parameter = replace(parameter, shape=(parameter.shape[0] * program.mesh.size("ep"), *parameter.shape[1:]))
     if number not in program.splits:
         return parameter
     split, shape = program.splits[number].split, list(parameter.shape)

@@ -24,13 +24,23 @@ def pipeline_seconds(
     backward: Sequence[float],
     messages: Sequence[float],
     last_backward: Sequence[float] | None = None,
+    late_shares: Sequence[float] = (),
 ) -> float:
     """From the first forward to the last backward, given each stage's seconds for one micro-batch.
 
     `messages[s]` is the time between stages s and s + 1, in either direction. `last_backward` is for the last
-    micro-batch, in which ZeRO stages 0 and 1 reduce their gradients.
+    micro-batch, in which ZeRO stages 0 and 1 reduce their gradients. `late_shares` are the parts of the
+    backwards that a zero-bubble timetable puts off, by default half.
     """
     seconds = [*forward, *backward, *(backward if last_backward is None else last_backward)]
+    if timetable.kind == "zero_bubble":
+        late_shares = late_shares or [0.0, *[0.5] * (len(backward) - 1)]
+        urgent = [whole * (1 - share) for whole, share in zip(backward, late_shares, strict=True)] * 2
+        seconds = [
+            *forward,
+            *urgent,
+            *(whole - part for whole, part in zip(seconds[len(forward) :], urgent, strict=True)),
+        ]
     ranks, count = timetable.ranks, timetable.micro_batches
 
     def played(micro_batches: int) -> float:
@@ -54,9 +64,15 @@ def _order(timetable: Timetable) -> list[tuple[int, int, int, int]]:
     numbers: dict[Task, int] = {}
     order, stages = [], timetable.stages
     for task in timetable.nominal_times:
-        stage, micro_batch, is_backward = task
-        sender = numbers.get(Task(stage + 1 if is_backward else stage - 1, micro_batch, is_backward), 0)
-        kind = stage + stages * is_backward * (2 if micro_batch == timetable.micro_batches - 1 else 1)
+        stage, micro_batch, is_backward, is_late = task
+        sender = (
+            0 if is_late else numbers.get(Task(stage + 1 if is_backward else stage - 1, micro_batch, is_backward), 0)
+        )
+        kind = (
+            stage
+            + stages * is_backward * (2 if micro_batch == timetable.micro_batches - 1 else 1)
+            + 2 * stages * is_late
+        )
         order.append((stage % timetable.ranks, kind, sender, stage - (not is_backward) if sender else -1))
         numbers[task] = len(order)
     return order

@@ -20,6 +20,7 @@ from autopar.ir.facts import PHASES, Phase, facts
 from autopar.ir.listing import format_bytes, format_seconds
 from autopar.ir.program import Program
 from autopar.ir.specialise import is_deferrable
+from autopar.ir.weight_gradients import postponable
 from autopar.ir.work import output_bytes
 
 
@@ -112,6 +113,13 @@ class StageCost:
             return 0 if is_repeated else self.costs.sizes(op_table.flops(node))
 
         return self.total({position: own(node) for position, node in enumerate(self._nodes)})
+
+    @property
+    def late_share(self) -> float:
+        """Of backward's compute, what a zero-bubble timetable puts off."""
+        later, seconds = postponable(self.program), self.compute_seconds * self.profile.unrolling.counts
+        whole = seconds[[facts(node).phase == "backward" for node in self._nodes]].sum()
+        return float(seconds[[node in later for node in self._nodes]].sum() / whole) if whole else 0.0
 
     @property
     def message_seconds(self) -> float:
@@ -233,7 +241,8 @@ def predict(stages: Sequence[Sequence[StageCost]]) -> Prediction:
     if ranks > 1:
         forward, last = ([each.timelines[phase].seconds for each in firsts] for phase in PHASES[:2])
         early = [each.early_backward.seconds for each in firsts]
-        seconds = pipeline_seconds(table, forward, early, [each.message_seconds for each in firsts], last)
+        late = [each.late_share for each in firsts if table.kind == "zero_bubble"]
+        seconds = pipeline_seconds(table, forward, early, [each.message_seconds for each in firsts], last, late)
     computing, paging = attrgetter("compute_seconds"), lambda timeline: timeline.waited.get("offload", 0.0)
     return Prediction(
         seconds + float(afterwards(attrgetter("seconds")).max()),

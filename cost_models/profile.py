@@ -15,6 +15,8 @@ from autopar.cost_models.unrolling import Unrolling
 from autopar.ir.facts import Size, facts
 from autopar.ir.program import Program
 from autopar.ir.specialise import specialise
+from autopar.ir.weight_gradients import kept_for, postponable
+from autopar.ir.work import output_bytes
 
 
 class Lifetimes:
@@ -92,7 +94,9 @@ class Profile:
         program, costs, end = self.program, self.costs, len(self.unrolling.nodes)
         storages = memory.storages(program, costs.cluster.backend, accumulating, costs.micro_batches)
         if program.cut and program.is_traced:
-            storages += memory.of_pipeline(program, self.saved_bytes(storages) * (self.in_flight - 1))
+            storages += memory.of_pipeline(
+                program, self.saved_bytes(storages) * (self.in_flight - 1) + self._late_bytes()
+            )
         if program.trains:
             nbytes = costs.paged_optimizer_bytes(program, costs.optimizer_scratch_bytes(self.state))
             storages.append(memory.Storage(nbytes, "activations", end, end))
@@ -106,6 +110,14 @@ class Profile:
             if each.kind == "activations" and each.maker is not None and each.first < backward <= each.last:
                 saved[each.nbytes] += int(counts[each.maker]) * (nodes[each.maker].op != "placeholder")
         return sympy.Add(*(nbytes * count for nbytes, count in saved.items()))
+
+    def _late_bytes(self) -> Size:
+        """What earlier micro-batches keep for their weights' gradients. A folded graph lacks its own too."""
+        program, counts = self.program, self.unrolling.counts
+        if not (waiting := self.costs.timetable.put_off(program.mesh.index("pp", program.rank))):
+            return 0
+        kept = (output_bytes(each) * int(counts[self.positions[each.name]]) for each in kept_for(postponable(program)))
+        return sympy.Add(*kept) * (waiting + bool(program.repeats))
 
     def _scratch_bytes(self, sizes: Sizes) -> np.ndarray:
         scratch = np.array([kernel_scratch_bytes(node, self.costs.cluster, sizes) for node in self.unrolling.nodes])

@@ -39,6 +39,7 @@ class Settled:
     """What all ranks agreed on earlier. A pass that finds its decision here must follow it."""
 
     splits: Mapping[int, WeightSplit] = field(default_factory=dict)
+    experts: frozenset[int] = frozenset()
     partition: Partition | None = None
     schedule: Schedule | None = None
     recomputed: frozenset[str] | None = None

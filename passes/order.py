@@ -8,6 +8,7 @@ from functools import partial
 
 from autopar import passes as package
 from autopar.errors import VerifierError
+from autopar.ir.mesh import SPLITTING_AXES
 from autopar.ir.program import Program
 from autopar.ir.verifier import verify
 from autopar.passes.context import Context, Decision, Settled
@@ -116,9 +117,9 @@ def _run(step: Declaration, program: Program, context: Context) -> Program:
         strategy.sequence_parallel,
         repr([(k, v.get("tp")) for k, v in strategy.overrides.items() if "tp" in v]),
     )
-    where = (*mesh.place("tp", program.rank), mesh.size("pp") > 1)
+    where = (*(mesh.place(axis, program.rank) for axis in SPLITTING_AXES), mesh.size("pp") > 1)
     key = (step.name, program.graph, asked, where, step.form and step.form(program, context))
     if key not in context.memo:
         context.memo[key] = (step.run(program, context), tuple(context.decisions))
     made, context.decisions[:] = context.memo[key]
-    return replace(program, graph=made.graph, parameters=made.parameters, splits=made.splits)
+    return replace(program, graph=made.graph, parameters=made.parameters, splits=made.splits, experts=made.experts)

@@ -1,4 +1,4 @@
-"""Put independent work between the start of each tensor-parallel collective and its wait.
+"""Put independent work between the start of each tensor- or context-parallel collective and its wait.
 
 Before:  dw = mm(t(dy), x); dx = mm(dy, w); wait(start_all_reduce(dx))
 After:   dx = mm(dy, w); s = start_all_reduce(dx); dw = mm(t(dy), x); wait(s)
@@ -27,7 +27,7 @@ _REACH = 48
 
 @compiler_pass(after="recompute", settles={"order": "group"})
 def overlap(program: Program, context: Context) -> Program:
-    if program.mesh.size("tp") == 1 or not program.is_traced or context.is_trial:
+    if program.mesh.size("team") == 1 or not program.is_traced or context.is_trial:
         return program
     program = replace(program, extremes=program.extremes or (program, program))
     if (agreed := context.settled.order) is not None:
@@ -41,7 +41,7 @@ def overlap(program: Program, context: Context) -> Program:
 
 
 def _reordered(program: Program, context: Context) -> Program:
-    starts = [node for node in program.nodes if node.target in ops.STARTS]
+    starts = [node for node in program.nodes if node.target in ops.STARTS and ops.axis_of(node) != "ep"]
     order, costs, total, hidden = list(program.nodes), context.costs, 0.0, 0.0
     position = 0
     for start in starts:

@@ -26,7 +26,7 @@ from autopar.strategy import compute_dtype
 aten = torch.ops.aten
 
 
-@compiler_pass(after="capture", is_local=True)
+@compiler_pass(after="grouped_products", is_local=True)
 def precision(program: Program, context: Context) -> Program:
     low = compute_dtype(context.strategy)
     if low is None:

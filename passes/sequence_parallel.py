@@ -27,7 +27,7 @@ from autopar.passes.spmd.rules import Rules, Sharding, reads_shape_only
 
 
 @compiler_pass(
-    after="tensor_parallel", needs=("splits",), reports={"sequence_parallel": "sequence parallelism"}, is_local=True
+    after="context_parallel", needs=("splits",), reports={"sequence_parallel": "sequence parallelism"}, is_local=True
 )
 def sequence_parallel(program: Program, context: Context) -> Program:
     if context.strategy.sequence_parallel is not True:
@@ -37,7 +37,11 @@ def sequence_parallel(program: Program, context: Context) -> Program:
     of_gradients = gradient_sums(program.graph)
     for start in program.calls(ops.start_all_reduce):
         (done,) = start.users
-        if start not in of_gradients and (split := _sequence_split(done, rules, lengths)):
+        if (
+            ops.axis_of(start) == "tp"
+            and start not in of_gradients
+            and (split := _sequence_split(done, rules, lengths))
+        ):
             given[done] = Sharding({}, (split,))
     context.record("reduce-scatters", f"{len(given)} of {len(program.calls(ops.start_all_reduce))} all-reduces")
     layouts = propagate(program, "tp", rules, context.costs, given, _may_split)

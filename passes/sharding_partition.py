@@ -44,6 +44,9 @@ def sharding_partition(program: Program, context: Context) -> Program:
 def _choose(program: Program, context: Context) -> Partition:
     """Whole tensors spare any optimizer a gather, so they are cut only to lighten the heaviest rank by a tenth."""
     kind = context.strategy.partition
+    if program.experts and program.mesh.size("expert_shard") > 1:
+        context.record("partition", "even, since experts are sharded too")
+        return _even(program, context)
     if program.mesh.size("shard") == 1:
         return _whole(program, context, "construction" if kind == "auto" else kind)
     kinds = dict.fromkeys(("construction" if kind in ("auto", "even") else kind, "construction", "greedy"))
@@ -63,8 +66,13 @@ def _choose(program: Program, context: Context) -> Partition:
 
 
 def _zeros(program: Program, context: Context) -> list[int]:
-    zeros = (setting(context.strategy, "zero", each.name.rpartition(".")[0])[0] for each in program.parameters)
-    return [zero if program.mesh.size("shard") > 1 else 0 for zero in zeros]
+    """Experts are sharded over the ranks of the shard group that have the same ones, if there are several."""
+    mesh, zeros = program.mesh, []
+    for index, each in enumerate(program.parameters):
+        zero = setting(context.strategy, "zero", each.name.rpartition(".")[0])[0]
+        is_expert = index in program.experts
+        zeros.append(max(zero, is_expert) if mesh.size("expert_shard" if is_expert else "shard") > 1 else 0)
+    return [int(each) for each in zeros]
 
 
 def _loads(program: Program, context: Context) -> list[int]:
@@ -134,7 +142,14 @@ def _alike(program: Program, context: Context, order: Sequence[int]) -> Iterator
     for index in order:
         parameter = program.parameters[index]
         # The gradients of weights that tensor parallelism replicates may come last, and would hold up a mixed bucket.
-        kind = (zeros[index], parameter.dtype, parameter.working_dtype, parameter.trainable, index in program.splits)
+        kind: tuple[object, ...] = (
+            zeros[index],
+            parameter.dtype,
+            parameter.working_dtype,
+            parameter.trainable,
+            index in program.splits,
+        )
+        kind += (index in program.experts,)
         groups.setdefault(
             (*kind, tier_of(program, context, index), program.cut and program.cut.homes[index]), []
         ).append(index)
@@ -144,9 +159,9 @@ def _alike(program: Program, context: Context, order: Sequence[int]) -> Iterator
 def _segment(program: Program, run: list[int], zero: int, owner: int | None) -> Segment:
     numels = {index: program.parameters[index].numel for index in run}
     first = program.parameters[run[0]]
-    return Segment(
-        pack(numels, first.dtype, owner if zero else EVERYONE, program.mesh.size("shard")), zero, first.working_dtype
-    )
+    ep = program.mesh.size("ep") if run[0] in program.experts else 1
+    bucket = pack(numels, first.dtype, owner if zero else EVERYONE, program.mesh.size("shard"), ep)
+    return Segment(bucket, zero, first.working_dtype)
 
 
 def first_use_order(program: Program) -> list[int]:

@@ -41,7 +41,7 @@ def placed_part(local: torch.Tensor, placement: Placement) -> Part:
         pieces = [Piece((0,) * len(shape), local)]
     else:
         boxes = list(_boxes(shape, placement.owned.start, placement.owned.stop))
-        runs = local.split([math.prod(sizes) for _, sizes in boxes])
+        runs = local.view(-1).split([math.prod(sizes) for _, sizes in boxes])
         pieces = [Piece(offsets, run.view(sizes)) for (offsets, sizes), run in zip(boxes, runs, strict=True)]
     if placement.split:
         pieces = [each for piece in pieces for each in _unsplit(piece, placement, placement.split)]

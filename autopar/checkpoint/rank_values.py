@@ -52,7 +52,8 @@ def describe_own_value(value: Any, key: str, rank: int, parts: dict[str, Part]) 
 
 
 def describe_layout(mesh: Mesh) -> dict[str, int]:
-    return {"pp": mesh.size("pp"), "dp": mesh.size("dp"), "tp": mesh.size("tp")}
+    """Context-parallel ranks count as `tp`, since they too take one batch."""
+    return {"pp": mesh.size("pp"), "dp": mesh.size("batch"), "tp": mesh.size("team")}
 
 
 class Heritage:
@@ -60,9 +61,9 @@ class Heritage:
 
     def __init__(self, catalogue: Catalogue, world: World) -> None:
         layout = catalogue.manifest["layout"]
-        self._catalogue, self.replica = catalogue, world.index("dp")
+        self._catalogue, self.replica = catalogue, world.index("batch")
         self.is_new = self.replica >= layout["dp"]
-        self.has_same_replicas = layout["dp"] == world.mesh.size("dp")
+        self.has_same_replicas = layout["dp"] == world.mesh.size("batch")
         is_same = layout == describe_layout(world.mesh)
         self._source = world.rank if is_same else 0 if self.is_new else self.replica * layout["tp"]
 

@@ -126,7 +126,7 @@ class _Save:
         if self._background:
             for part in parts.values():
                 part.pieces = list(map(_snapshot, part.pieces))
-        leads_replica = world.index("pp") == world.index("tp") == 0
+        leads_replica = world.index("pp") == world.index("team") == 0
         return _Summary(tensors, optimizers, frozenset(own if leads_replica else ()))
 
     def contents(self, summary: _Summary) -> dict[str, Any]:
@@ -138,7 +138,7 @@ class _Save:
         contents: dict[str, Any] = {
             "rehearsal": world.is_rehearsal,
             "layout": describe_layout(world.mesh),
-            "shard_size": world.mesh.size("shard"),
+            "shard_size": -(-world.mesh.size("shard") // world.mesh.size("cp")),
             "parameters": {name: tensor_key("parameters", described[index].name) for name, index in indices.items()},
             "optimizers": summary.optimizers,
             **{section: {} for section in manifest.VALUE_SECTIONS},

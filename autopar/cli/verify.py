@@ -1,5 +1,6 @@
 """`autopar verify`."""
 
+import math
 from typing import Annotated, Any
 
 import typer
@@ -15,7 +16,9 @@ from autopar.strategy import Strategy
 def verify(
     fields: dict[str, Any],
     model: Model,
-    world_size: Annotated[int | None, typer.Option(help="Ranks. By default dp times tp, and at least 2.")] = None,
+    world_size: Annotated[
+        int | None, typer.Option(help="Ranks. By default the fewest that have the degrees, and at least 2.")
+    ] = None,
     batch_size: Annotated[int, typer.Option(min=1, help="Of the inputs, where they have to be made up.")] = 2,
     length: Annotated[int, typer.Option(min=1, help="Their sequence length.")] = 8,
 ) -> None:
@@ -25,7 +28,8 @@ def verify(
     """
     strategy = Strategy(**fields)
     if world_size is None:
-        world_size = strategy.dp * strategy.tp if strategy.dp else max(2, (strategy.shard_size or 1) * strategy.tp)
+        replicas = strategy.dp or math.lcm(strategy.ep, math.lcm(strategy.shard_size or 1, strategy.cp) // strategy.cp)
+        world_size = max(1 if strategy.dp else 2, replicas * strategy.cp * strategy.tp * strategy.pp)
     built, inputs = load_model(model, batch_size, length)
     with progress("Verifying"):
         report = verification.verify(built, strategy, inputs, world_size=world_size)

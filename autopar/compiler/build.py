@@ -145,7 +145,7 @@ def _decide(
     def own_programs(candidate: Resolution) -> list[Program]:
         turns = range(timetable(strategy).virtual_stages if program.is_traced else 1)
         return [
-            candidate.run_passes(replace(program, virtual_stage=turn), world.peers("tp")[0])[-1].program
+            candidate.run_passes(replace(program, virtual_stage=turn), world.peers("team")[0])[-1].program
             for turn in turns
         ]
 
@@ -255,6 +255,11 @@ def _trace_example(
         if strategy.tp > 1:
             raise StrategyError(
                 f"tp={strategy.tp} finds the weights' splits in the graph. Pass example_inputs to compile."
+            )
+        for name in (each for each in ("cp", "ep") if getattr(strategy, each) > 1):
+            what = "the sequence" if name == "cp" else "the experts"
+            raise StrategyError(
+                f"{name}={getattr(strategy, name)} finds {what} in the graph. Pass example_inputs to compile."
             )
         if strategy.pp > 1:
             raise StrategyError(f"pp={strategy.pp} cuts the graph into stages. Pass example_inputs to compile.")

@@ -69,7 +69,7 @@ class Engine:
             self.world.roll_call("about to exchange its working copies")
         session.refresh_working_copies()
         session.graphs.clear()
-        if self.world.mesh.size("dp") == self.world.size:
+        if self.world.mesh.runs_eagerly:
             serve_direct_calls(model, self.weights, self.fallback.run)
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

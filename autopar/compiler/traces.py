@@ -119,7 +119,7 @@ class Traces:
             self._refused.append((error.premises, entry))
             self.history.append(entry)
             raise
-        if strategy.tp * strategy.pp > 1:
+        if strategy.tp * strategy.cp * strategy.pp > 1:
             traced = replace(traced, program=with_common_graph(traced.program, world))
         return self.keep(traced, entry)
 

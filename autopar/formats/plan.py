@@ -9,7 +9,7 @@ from autopar.formats.documents import Entry, read_document
 from autopar.units import size_in_bytes
 
 VERSION = 1
-_COUNTS = ("dp", "tp", "pp", "shard_size", "micro_batches", "virtual_stages")
+_COUNTS = ("dp", "tp", "pp", "cp", "ep", "shard_size", "micro_batches", "virtual_stages")
 _MIB = 2**20
 
 
@@ -46,6 +46,8 @@ def _values(table: Entry, known: Collection[str]) -> dict[str, Any]:
 def _value(name: str, entry: Entry) -> Any:
     if name == "overrides":
         return entry
+    if name == "skip_padding":
+        return entry.flag("")
     if name == "offload_dir":
         return entry.value
     if name in _COUNTS:

@@ -6,12 +6,12 @@ from typing import Literal, TypeAlias
 from torch import fx
 
 from autopar.ir import ops
-from autopar.ir.facts import Size, facts
+from autopar.ir.facts import Size, TensorType, facts
 from autopar.ir.mesh import SPLITTING_AXES, Axis, Mesh
 from autopar.ir.program import Program
 from autopar.ir.sharding import Bucket
 
-Kind: TypeAlias = Literal["all_reduce", "reduce_scatter", "all_gather", "reduce", "broadcast"]
+Kind: TypeAlias = Literal["all_reduce", "reduce_scatter", "all_gather", "reduce", "broadcast", "all_to_all"]
 
 
 @dataclass(frozen=True)
@@ -19,16 +19,20 @@ class Collective:
     kind: Kind
     axis: Axis
     nbytes: Size
-    """Of the whole buffer: the input of a reduce-scatter, the output of an all-gather."""
+    """Of the whole buffer: the input of a reduce-scatter, the output of an all-gather, one rank's in an all-to-all."""
     root: int | None = None
 
 
 def gather_of(bucket: Bucket) -> Collective:
-    return Collective("all_gather" if bucket.owner is None else "broadcast", "shard", bucket.nbytes, bucket.owner)
+    return Collective(
+        "all_gather" if bucket.owner is None else "broadcast", bucket.shard_axis, bucket.nbytes, bucket.owner
+    )
 
 
 def reduction_of(bucket: Bucket) -> Collective:
-    return Collective("reduce_scatter" if bucket.owner is None else "reduce", "shard", bucket.nbytes, bucket.owner)
+    return Collective(
+        "reduce_scatter" if bucket.owner is None else "reduce", bucket.shard_axis, bucket.nbytes, bucket.owner
+    )
 
 
 def replica_sum_of(bucket: Bucket, mesh: Mesh, rank: int) -> Collective:
@@ -38,6 +42,9 @@ def replica_sum_of(bucket: Bucket, mesh: Mesh, rank: int) -> Collective:
 
 def collective(program: Program, start: fx.Node, rank: int) -> Collective:
     """What `rank` contributes to a start node. One of no bytes is skipped by its whole group."""
+    if start.target is ops.start_resplit:
+        nbytes = TensorType(tuple(ops.literal(start, 1)), facts(start).value.dtype).nbytes
+        return Collective("all_to_all", ops.axis_of(start), nbytes // program.mesh.size(ops.axis_of(start)))
     if start.target not in ops.BUCKET_STARTS:
         whole = start if start.target is ops.start_all_gather else ops.operand(start)
         return Collective(ops.name_of(start).removeprefix("start_"), ops.axis_of(start), facts(whole).value.nbytes)  # type: ignore[arg-type]

@@ -45,6 +45,12 @@ def as_counted(size: sympy.Basic) -> Any:
     return size.replace(Counted, lambda symbol, presumed: symbol)
 
 
+def evaluate(size: Size, values: Mapping[str, int]) -> int:
+    """With the values that a running call has for the symbols, by name."""
+    size = as_counted(sympy.sympify(size))
+    return int(size.subs({each: values[each.name] for each in size.free_symbols}))
+
+
 @lru_cache(maxsize=4096)
 def _product(shape: tuple[Size, ...], factor: int) -> Size:
     """Cached, because sympy is slow and a graph has few distinct shapes."""

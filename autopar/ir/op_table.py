@@ -95,8 +95,8 @@ _enter("as_strided", factors.restriding)
 # Along a dimension.
 _enter("sum mean", factors.reduction, splits=True, linear_in="first", is_fusible=True)
 _enter("amax", factors.reduction, splits=True, is_fusible=True)
-_enter("amin logsumexp linalg_vector_norm var var_mean", factors.reduction, splits=True)
-_enter("nansum prod max min argmax argmin any all count_nonzero median norm std std_mean", factors.reduction)
+_enter("amin max logsumexp linalg_vector_norm var var_mean", factors.reduction, splits=True)
+_enter("nansum prod min argmax argmin any all count_nonzero median norm std std_mean", factors.reduction)
 _enter("_softmax _softmax_backward_data", factors.along, splits=True, is_fusible=True)
 _enter("_log_softmax _log_softmax_backward_data", factors.log_softmax, splits=True, is_fusible=True)
 _enter("_safe_softmax cumsum glu glu_backward", factors.along, splits=True)
@@ -116,7 +116,7 @@ _enter("baddbmm", factors.product, splits=True, flops=work.product_flops("batch1
 _enter("mv dot", factors.product, flops=work.product_flops("self"))
 _enter("addmv", factors.product, flops=work.product_flops("mat"))
 _enter(
-    "_grouped_mm grouped_mm_fallback",
+    "_grouped_mm grouped_mm_fallback grouped_product",
     index_factors.grouped_product,
     splits=index_factors.split_grouped_product,
     flops=work.grouped_product_flops,
@@ -194,7 +194,7 @@ _enter(
     is_attention=True,
 )
 _enter("pack pack_tangent unpack", splits=factors.packing, linear_in="first", moved_bytes=work.picked_bytes)
-_enter("visible_keys token_numbers with_tokens with_samples_of at_least_one")
+_enter("positions visible_keys token_numbers with_tokens with_samples_of at_least_one")
 _enter("mask_blocks take split_embedding split_nll_loss", moved_bytes=work.picked_bytes)
 _enter("pad split_embedding_backward split_nll_loss_backward split_mean row_numbers spread_targets scaled_gradient")
 

@@ -11,7 +11,7 @@ import sympy
 import torch
 from torch import fx
 
-from autopar.ir.facts import TensorType, facts
+from autopar.ir.facts import TensorType, as_counted, facts
 from autopar.ir.mesh import Axis
 from autopar.torch_private import declared_arguments
 
@@ -90,11 +90,17 @@ start_all_gather = _op("start_all_gather", "(part, shape, split): start making a
 start_reduce_scatter = _op(
     "start_reduce_scatter", "(terms, split): start completing this rank's part of a partial sum."
 )
+start_resplit = _op("start_resplit", "(part, shape, split, other): start splitting along another dimension instead.")
+start_all_to_all = _op(
+    "start_all_to_all", "(rows, counts, dim, length, is_return): start sending rows to their experts, or back.", EFFECTS
+)
+route = _op("route", "(offsets, module): from all ranks' offsets, how rows travel to the experts.", EFFECTS)
+pause = _op("pause", "(): what follows in backward may run later.", EFFECTS)
 wait = _op("wait", "(start): the collective's result. It is the start's argument unless the start has a value.")
 
 BUCKET_STARTS = frozenset({start_gather, start_reduce, start_replica_sum})
 """These serve other data-parallel ranks too, so they run even if this rank's trace has no use for them."""
-STARTS = BUCKET_STARTS | {start_all_reduce, start_all_gather, start_reduce_scatter}
+STARTS = BUCKET_STARTS | {start_all_reduce, start_all_gather, start_reduce_scatter, start_resplit, start_all_to_all}
 RESULTS = (result, split_result, lazy_result)
 WRITES = (gradient, write_gradient, write_product, adopt_gradient)
 KEEPS = (keep_gradients, evict_gradients)
@@ -155,7 +161,7 @@ def defined_sizes(node: fx.Node) -> list[tuple[sympy.Symbol, tuple[int, ...]]]:
 
 
 def reveals_sizes(target: Any) -> bool:
-    return not _DATA_DEPENDENT.isdisjoint(getattr(target, "tags", ()))
+    return target is route or not _DATA_DEPENDENT.isdisjoint(getattr(target, "tags", ()))
 
 
 def revealed_sizes(result: Any) -> list[tuple[sympy.Symbol, tuple[int, ...]]]:
@@ -164,7 +170,7 @@ def revealed_sizes(result: Any) -> list[tuple[sympy.Symbol, tuple[int, ...]]]:
             for index, each in enumerate(value if isinstance(value, tuple) else value.shape):
                 yield from walk(each, (*path, index))
         elif isinstance(value, sympy.Basic):
-            yield from ((each, path) for each in value.free_symbols if depends_on_data(each))
+            yield from ((each, path) for each in as_counted(value).free_symbols if depends_on_data(each))
 
     return list(walk(result, ()))
 

@@ -28,6 +28,8 @@ class Task(NamedTuple):
     stage: int
     micro_batch: int
     is_backward: bool
+    is_late: bool = False
+    """Whether it is the part of a backward that was put off: the weights' gradients."""
 
 
 class Message(NamedTuple):
@@ -43,7 +45,7 @@ class Message(NamedTuple):
 @dataclass(frozen=True)
 class Timetable:
     kind: str
-    """`"gpipe"`, `"1f1b"`, `"interleaved"`, or `"forward"` for evaluation."""
+    """`"gpipe"`, `"1f1b"`, `"interleaved"`, `"zero_bubble"`, or `"forward"` for evaluation."""
     ranks: int
     virtual_stages: int
     micro_batches: int
@@ -63,7 +65,21 @@ class Timetable:
         backwards = [Task(stage, each, True) for group in groups for stage in reversed(own) for each in group]
         ahead = self.in_flight(rank) - 1
         steady = [task for pair in zip(forwards[ahead:], backwards, strict=False) for task in pair]
-        return forwards[:ahead] + steady + backwards[len(forwards) - ahead :]
+        tasks = forwards[:ahead] + steady + backwards[len(forwards) - ahead :]
+        return list(self._with_late_parts(tasks, rank)) if self.kind == "zero_bubble" else tasks
+
+    def put_off(self, rank: int) -> int:
+        """How many backwards' late parts may wait while another backward runs."""
+        return min(rank, self.micro_batches - 1) if self.kind == "zero_bubble" else 0
+
+    def _with_late_parts(self, tasks: list[Task], rank: int) -> Iterator[Task]:
+        waiting: list[Task] = []
+        for task in tasks:
+            yield task
+            waiting += [task._replace(is_late=True)] * task.is_backward
+            if len(waiting) > self.put_off(rank):
+                yield waiting.pop(0)
+        yield from waiting
 
     def in_flight(self, rank: int) -> int:
         """The most forwards whose activations a rank holds at once."""
@@ -76,7 +92,7 @@ class Timetable:
         )
 
     def message(self, task: Task) -> Message | None:
-        return Message(task) if 0 <= Message(task).receiver.stage < self.stages else None
+        return Message(task) if 0 <= Message(task).receiver.stage < self.stages and not task.is_late else None
 
     def times(
         self, seconds: Callable[[Task], float], delay: Callable[[Task], float] = lambda task: 0.0
@@ -88,8 +104,8 @@ class Timetable:
         pending = [0]
         while pending:
             queue = queues[rank := pending.pop()]
-            while queue and queue[-1] in arrived:
-                start = max(free[rank], arrived[task := queue.pop()])
+            while queue and (queue[-1] in arrived or queue[-1].is_late):
+                start = max(free[rank], arrived.get(task := queue.pop(), 0.0))
                 free[rank] = start + seconds(task)
                 times[task] = (start, free[rank])
                 if message := self.message(task):
@@ -105,7 +121,7 @@ class Timetable:
 
     @cached_property
     def nominal_times(self) -> dict[Task, tuple[float, float]]:
-        return self.times(lambda task: 2.0 if task.is_backward else 1.0)
+        return self.times(lambda task: 2.0 if task.is_backward and self.kind != "zero_bubble" else 1.0)
 
 
 @lru_cache(maxsize=64)

@@ -90,6 +90,8 @@ class Program:
     mesh: Mesh = field(default_factory=Mesh)
     rank: int = 0
     splits: Mapping[int, WeightSplit] = field(default_factory=dict)
+    experts: frozenset[int] = frozenset()
+    """The parameters whose first dimension is split along `ep`."""
     cut: Cut | None = None
     virtual_stage: int = 0
     """Which of the rank's pipeline stages the graph is, or is to become."""
@@ -148,7 +150,7 @@ class Program:
         if not self.mesh.index("tp", self.rank):
             return bucket
         numels = {index: self.parameters[index].numel for index in bucket.parameters}
-        return pack(numels, bucket.dtype, bucket.owner, self.mesh.size("shard"))
+        return pack(numels, bucket.dtype, bucket.owner, self.mesh.size("shard"), bucket.ep)
 
     def phase(self, phase: Phase) -> list[fx.Node]:
         return [node for node in self.graph.nodes if node.meta["facts"].phase == phase]

@@ -38,6 +38,8 @@ class Bucket:
     dtype: torch.dtype
     owner: int | None
     """The index in the shard group that owns all of it, or None where each rank owns an equal share."""
+    ep: int = 1
+    """Into how many groups its parameters' experts are split. Then it holds one group, which only its ranks share."""
 
     def __hash__(self) -> int:
         return hash((self.slots[:1], self.numel))
@@ -59,15 +61,19 @@ class Bucket:
         return self.owner != EVERYONE
 
     @property
+    def shard_axis(self) -> Axis:
+        return "expert_shard" if self.ep > 1 else "shard"
+
+    @property
     def replica_axis(self) -> Axis:
         """The ranks that own the same share."""
-        return "replica" if self.is_sharded else "dp"
+        return "replica" if self.is_sharded or self.ep > 1 else "dp"
 
     def share(self, index: int, shard_size: int) -> range:
         """The elements of the buffer that rank `index` of the shard group owns."""
         if self.owner is not None:
             return range(self.numel if self.owner in (index, EVERYONE) else 0)
-        numel = self.numel // shard_size
+        numel, index = self.numel // (shard_size // self.ep), index // self.ep
         return range(index * numel, (index + 1) * numel)
 
     def owned(self, slot: Slot, index: int, shard_size: int) -> range:
@@ -76,16 +82,21 @@ class Bucket:
         start, stop = max(share.start, slot.start), min(share.stop, slot.stop)
         return range(start - slot.start, stop - slot.start) if start < stop else range(0)
 
+    def owned_of_all(self, slot: Slot, index: int, shard_size: int) -> range:
+        """The same, counted over the experts of all groups."""
+        owned, first = self.owned(slot, index, shard_size), index % self.ep * slot.numel
+        return range(first + owned.start, first + owned.stop) if owned else owned
 
-def pack(numels: dict[int, int], dtype: torch.dtype, owner: int | None, shard_size: int) -> Bucket:
+
+def pack(numels: dict[int, int], dtype: torch.dtype, owner: int | None, shard_size: int, ep: int = 1) -> Bucket:
     """Lay parameters out in the given order. Any run of them, packed again, keeps its relative offsets."""
     slots, stop = [], 0
     for parameter, numel in numels.items():
         slots.append(Slot(parameter, stop, numel))
         stop += numel + -numel % _ALIGNMENT
     if owner is None:
-        stop += -stop % (_ALIGNMENT * shard_size)
-    return Bucket(tuple(slots), stop, dtype, owner)
+        stop += -stop % (_ALIGNMENT * shard_size // ep)
+    return Bucket(tuple(slots), stop, dtype, owner, ep)
 
 
 def view_at(flat: torch.Tensor, start: int, shape: tuple[int, ...]) -> torch.Tensor:
@@ -157,3 +168,5 @@ class Schedule:
     """Weight buckets gathered in forward."""
     backward: tuple[tuple[Literal["gather", "reduce"], int], ...]
     """Weight buckets gathered again and gradient buckets reduced in backward."""
+    exchanges: tuple[int, ...] = ()
+    """Under `ep`, for each of those, how many collectives between experts start before it."""

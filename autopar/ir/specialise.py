@@ -12,6 +12,7 @@ from torch import fx
 
 from autopar.ir import ops
 from autopar.ir.facts import facts
+from autopar.ir.mesh import SPLITTING_AXES
 from autopar.ir.program import Builder, Program
 
 _REDUCTIONS = (ops.start_reduce, ops.start_replica_sum)
@@ -56,7 +57,7 @@ def with_gradients_shown(program: Program, results: Collection[int]) -> Program 
         node = program.placeholders("tangent")[index]
         for _ in range(program.inner_results[index]):
             following = next(iter(node.users), node)
-            if len(node.users) != 1 or not ops.is_plain_sum(following) or facts(following).layout("tp") != "replicated":
+            if len(node.users) != 1 or not ops.is_plain_sum(following) or _is_divided(following):
                 return None
             node = following
         totals[node] = index
@@ -66,6 +67,10 @@ def with_gradients_shown(program: Program, results: Collection[int]) -> Program 
         if node in totals:
             builder.copies[node] = builder.call(ops.show_gradient, (copy, totals[node]), facts(node))
     return replace(program, graph=builder.graph)
+
+
+def _is_divided(node: fx.Node) -> bool:
+    return any(facts(node).layout(axis) != "replicated" for axis in SPLITTING_AXES)
 
 
 def deferred_reductions(program: Program, buckets: Collection[int]) -> Program:

@@ -1,4 +1,4 @@
-"""How one dimension of a tensor is divided among the tensor-parallel ranks."""
+"""How one dimension of a tensor is divided among the ranks along an axis."""
 
 import math
 from collections.abc import Sequence
@@ -22,15 +22,21 @@ class Split(NamedTuple):
     units: Any
     parts: tuple[int, ...] = ()
     """Where unequal tensors lie side by side, as grouped Q, K and V do: their sizes. Each has all the units."""
+    is_mirrored: bool = False
+    """Whether half of a rank's units are counted from the front and the others from the back."""
+    counted: Any = None
+    """How many units this rank has, where the data decides that."""
 
     def __str__(self) -> str:
         blocks = (
             f" in parts {list(self.parts)}" if self.parts else f" in {self.outer} blocks" if self.outer != 1 else ""
         )
-        return f"split {self.dim}{blocks}"
+        return f"split {self.dim}{blocks}{' mirrored' * self.is_mirrored}"
 
     def count(self, rank: int, ranks: int) -> Any:  # type: ignore[override]
         """How many units `rank` has."""
+        if self.counted is not None:
+            return self.counted
         total = self.units + ranks - 1 - rank
         return total // ranks if isinstance(total, int) else FloorDiv(total, ranks)
 
@@ -50,12 +56,20 @@ class Split(NamedTuple):
         trailing = math.prod(shape[self.dim + 1 :])
         sizes = [part * trailing for part in self.parts or (shape[self.dim] // self.outer,)]
         rows = whole.reshape(math.prod(shape[: self.dim]) * self.outer, sum(sizes))
-        first, count = self.first(rank, ranks), self.count(rank, ranks)
-        widths = (size // self.units for size in sizes)
+        widths = (size // max(1, self.units) for size in sizes)
         return [
             part.narrow(1, first * width, count * width)
             for part, width in zip(rows.split(sizes, 1), widths, strict=True)
+            for first, count in self._runs(rank, ranks)
         ]
+
+    def _runs(self, rank: int, ranks: int) -> list[tuple[int, int]]:
+        """The first unit and the number of units of each."""
+        if not self.is_mirrored:
+            return [(self.first(rank, ranks), self.count(rank, ranks))]
+        fronts = [self.count(each, ranks) // 2 for each in range(rank + 1)]
+        backs = [self.count(each, ranks) - front for each, front in enumerate(fronts)]
+        return [(sum(fronts[:-1]), fronts[-1]), (self.units - sum(backs), backs[-1])]
 
     def take(self, whole: torch.Tensor, rank: int, ranks: int) -> torch.Tensor:
         """A copy of this rank's part."""

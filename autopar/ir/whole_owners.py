@@ -22,7 +22,7 @@ _ROUNDS = 8
 
 def needs_owner(segment: Segment, mesh: Mesh) -> bool:
     """Weights that `tp` replicates get an owner too, so that their state is held once."""
-    return mesh.size("tp") > 1 or segment.bucket.owner is None
+    return mesh.size("tp") > 1 or segment.bucket.owner is None or segment.bucket.ep > 1
 
 
 def state_load(shape: Sequence[int], factored: bool) -> int:
@@ -43,7 +43,8 @@ def assign_owners(
     """Spread the parameters in `loads` over the ranks of one replica, which already carry `taken`."""
     owners: dict[int, Owner] = {}
     for is_sharded in (False, True):
-        indices = sorted(index for index in loads if partition.places[index][0].bucket.is_sharded == is_sharded)
+        buckets = {index: partition.places[index][0].bucket for index in sorted(loads)}
+        indices = [index for index, each in buckets.items() if (each.is_sharded or each.ep > 1) == is_sharded]
         if not indices:
             continue
         axes: list[Axis] = ["shard"] if is_sharded else []

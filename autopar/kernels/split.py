@@ -97,3 +97,7 @@ def split_nll_loss_backward(
     classes = _local_classes(span, target, weight, ignore)
     backward = aten.nll_loss2d_backward if scores.dim() > 2 else aten.nll_loss_backward
     return backward(gradient, scores.contiguous(), *classes, reduction, _ELSEWHERE, total)
+
+
+def positions(like: torch.Tensor, count: int, dim: int) -> torch.Tensor:
+    return torch.arange(count, device=like.device).view([-1 if each == dim else 1 for each in range(4)])

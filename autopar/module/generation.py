@@ -21,7 +21,7 @@ from autopar.runtime.execute.draws import default_generators
 from autopar.strategy import compute_dtype
 from autopar.torch_private import pytree
 
-_REPLICA: tuple[Axis, ...] = ("tp", "pp")
+_REPLICA: tuple[Axis, ...] = ("team", "pp")
 
 
 def served(engine: Engine, generate: Callable[..., Any]) -> Callable[..., Any]:

@@ -105,11 +105,11 @@ class ParallelModule(nn.Module):
 
     @property
     def dp_rank(self) -> int:
-        return self._engine.world.index("dp")
+        return self._engine.world.index("batch")
 
     @property
     def dp_size(self) -> int:
-        return self._engine.world.mesh.size("dp")
+        return self._engine.world.mesh.size("batch")
 
     @property
     def device(self) -> torch.device:
@@ -125,7 +125,9 @@ class ParallelModule(nn.Module):
         engine = self._engine
         lines = [f"  {number}. {each}" for number, each in enumerate(engine.traces.history, 1)]
         eager = [f"  {count} call(s): {reason}" for reason, count in engine.fallback.reasons.items()]
-        sections = ((title, *each) for title, each in (("traces:", lines), ("run eagerly:", eager)) if each)
+        loads = [f"  {name}: {' '.join(map(str, rows.tolist()))}" for name, rows in engine.session.expert_loads.items()]
+        parts = {"traces:": lines, "run eagerly:": eager, "rows per expert so far, from this ep group:": loads}
+        sections = ((title, *each) for title, each in parts.items() if each)
         return "\n".join((str(engine.explanation), *chain.from_iterable(sections)))
 
     def train_step(

@@ -10,8 +10,8 @@ from autopar.strategy import Strategy
 
 def with_degrees(strategy: Strategy, world_size: int, is_planned: bool = False) -> Strategy:
     """A planned world is a cluster's description, so the way to change it is not to start other ranks."""
-    inner = strategy.tp * strategy.pp
-    named = [name for name in ("tp", "pp") if getattr(strategy, name) > 1] or ["tp"]
+    inner = strategy.tp * strategy.pp * strategy.cp
+    named = [name for name in ("tp", "cp", "pp") if getattr(strategy, name) > 1] or ["tp"]
     given, product = " with ".join(f"{name}={getattr(strategy, name)}" for name in named), " times ".join(named)
     world = f"a cluster of {world_size} device(s)" if is_planned else f"a world of {world_size} rank(s)"
 
@@ -30,9 +30,18 @@ def with_degrees(strategy: Strategy, world_size: int, is_planned: bool = False) 
             f"dp={strategy.dp} with {given} does not fit {world}. Use dp={dp}, leave dp out, or "
             f"{resize(strategy.dp * inner)}."
         )
-    shard_size = strategy.shard_size or dp
-    if dp % shard_size:
-        raise StrategyError(f"shard_size={shard_size} does not divide dp={dp}. Use one of {_listed_divisors(dp)}.")
+    if dp % strategy.ep:
+        raise StrategyError(f"ep={strategy.ep} does not divide dp={dp}. Use ep={_listed_divisors(dp)}.")
+    sharing = dp * strategy.cp
+    shard_size = strategy.shard_size or sharing
+    if sharing % shard_size:
+        degrees = f"dp={dp}" + f" times cp={strategy.cp}" * (strategy.cp > 1)
+        raise StrategyError(
+            f"shard_size={shard_size} does not divide {degrees}. Use one of {_listed_divisors(sharing)}."
+        )
+    if shard_size % strategy.ep:
+        fitting = ", ".join(str(each) for each in divisors(sharing) if each % strategy.ep == 0)
+        raise StrategyError(f"ep={strategy.ep} does not divide shard_size={shard_size}. Use shard_size={fitting}.")
     sequence_parallel = strategy.tp > 1 and strategy.sequence_parallel
     return replace(strategy, dp=dp, shard_size=shard_size, sequence_parallel=sequence_parallel)
 
@@ -41,8 +50,8 @@ def mesh_of(strategy: Strategy) -> Mesh:
     """For a strategy that has its degrees and its stage."""
     assert strategy.dp and strategy.shard_size
     is_sharded = strategy.zero or any(each.get("zero") for each in strategy.overrides.values())
-    shard = strategy.shard_size if is_sharded else 1
-    return Mesh.of(pp=strategy.pp, replica=strategy.dp // shard, shard=shard, tp=strategy.tp)
+    shard, others = strategy.shard_size if is_sharded else strategy.ep, {"cp": strategy.cp, "ep": strategy.ep}
+    return Mesh.of(pp=strategy.pp, replica=strategy.dp * strategy.cp // shard, shard=shard, tp=strategy.tp, **others)
 
 
 def divisors(number: int) -> list[int]:

@@ -20,7 +20,20 @@ from autopar.strategy import Strategy, compute_dtype, offload_tiers, timetable
 
 Source = TypeVar("Source", bound=Workload | GivenTrace)
 Stages = Callable[[Resolution, float], list[list[Program]]]
-_PLACING = ("dp", "tp", "pp", "zero", "shard_size", "partition", "bucket_mb", "optimizer", "overrides", "offload")
+_PLACING = (
+    "dp",
+    "tp",
+    "pp",
+    "cp",
+    "ep",
+    "zero",
+    "shard_size",
+    "partition",
+    "bucket_mb",
+    "optimizer",
+    "overrides",
+    "offload",
+)
 _FINEST_SHARE = 1 / 16
 _LARGE_MODEL = 2**30
 """The number of parameters from which even a single estimate is made with repeated blocks, where that is exact."""

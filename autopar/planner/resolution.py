@@ -79,8 +79,8 @@ class Resolution:
     def run_for_group(
         self, program: Program, rank: int, settled: Settled | None = None, accumulating: bool = False
     ) -> tuple[Program, list[Outcome]]:
-        """The program of a tensor-parallel group's first rank, which decides for it, and the outcomes for `rank`."""
-        first = rank - self.mesh.index("tp", rank)
+        """The program of a team's first rank, which decides for it, and the outcomes for `rank`."""
+        first = rank - self.mesh.index("team", rank)
         outcomes = self.run_passes(program, first, settled, accumulating)
         leading = outcomes[-1].program
         if first != rank:

@@ -10,6 +10,9 @@ from autopar.report.step import COLUMNS, Lanes
 _HEIGHT, _PITCH = 34, 44
 _AXES = {
     "tp": "tensor parallel",
+    "cp": "context parallel",
+    "ep": "expert parallel",
+    "expert_shard": "experts' shard group",
     "shard": "shard group",
     "replica": "replicas",
     "dp": "data parallel",

@@ -41,7 +41,7 @@ class Baseline:
     def check(self, name: str, stages: Sequence[Program], seen: Observed) -> Check:
         stages = list(stages if stages[0].cut else stages[:1])
         allowed = self._tolerance = max(self._tolerance, *map(tolerance, stages))
-        at_outlets = outlet_errors(seen.outlets, self._expected(stages[0]))
+        at_outlets = outlet_errors(self._comparable(stages[0], seen.outlets), self._expected(stages[0]))
         at_nodes = {node: found for each in stages for node, found in self._node_errors(each, seen).items()}
         if wrong := {outlet: found for outlet, found in at_outlets.items() if found > allowed}:
             differences = (self._locate(each, wrong, at_nodes) for each in stages)
@@ -56,20 +56,37 @@ class Baseline:
             name, f"ok: {len(at_nodes) - len(changed)} values and {gradients} gradients, largest error {largest:.0e}"
         )
 
+    def _is_averaged(self, program: Program) -> bool:
+        """Under `cp` and `ep` a rank's gradient means nothing by itself."""
+        return has_buckets(program, self._world) or self._world.mesh.cp * self._world.mesh.ep > 1
+
+    def _comparable(self, program: Program, outlets: dict[Outlet, Any]) -> dict[Outlet, Any]:
+        """With the gradients that the buckets will make of these."""
+        outlets, world = dict(outlets), self._world
+        if not has_buckets(program, world) and self._is_averaged(program):
+            for kind, index in sorted(each for each in outlets if each[0] == "gradient"):
+                own, (group, groups) = outlets[kind, index], world.place("ep")
+                parts = [own * (each == group) for each in range(groups)] if index in program.experts else [own]
+                world.all_reduce(total := torch.cat([each[None] for each in parts]).contiguous(), "dp")
+                outlets[kind, index] = total.flatten(0, 1) if own.ndim else total[0]
+                outlets[kind, index] /= world.mesh.size("dp")
+        return outlets
+
     def _expected(self, program: Program) -> dict[Outlet, Any]:
         expected, world = dict(self._seen.outlets), self._world
-        is_averaged = has_buckets(program, world)
+        is_whole, is_averaged = has_buckets(program, world), self._is_averaged(program)
         for (kind, index), value in sorted(self._seen.outlets.items()):
             if kind == "gradient" and is_averaged:
                 total = value.clone(memory_format=torch.contiguous_format)
                 world.all_reduce(total, "dp")
-                expected[kind, index] = total / world.mesh.size("dp")
-            elif kind == "gradient" and index in program.splits:
+                value = expected[kind, index] = total / world.mesh.size("dp")
+            if kind == "gradient" and index in program.splits and not is_whole:
                 expected[kind, index] = program.splits[index].split.take(value, *world.place("tp"))
         return expected
 
     def _node_errors(self, program: Program, seen: Observed) -> dict[fx.Node, float]:
         nodes = [node for node in program.nodes if node.name in seen.values and self._places[node.name] == _place(node)]
+        nodes = [node for node in nodes if all(facts(node).layout(axis) == "replicated" for axis in ("cp", "ep"))]
         sums = self._summed(
             {node.name: seen.values[node.name] for node in nodes if facts(node).layout("tp") == "partial"}
         )

@@ -55,7 +55,7 @@ def check_rank(model: nn.Module, strategy: Strategy, example_inputs: Any, passes
     low = compute_dtype(strategy)
     autocast = torch.autocast("cpu", low, enabled=low is not None, cache_enabled=False)
     against_eager = check_capture(
-        first.name, model, example_inputs, compiled.trace, captured, world.index("dp"), autocast
+        first.name, model, example_inputs, compiled.trace, captured, world.index("batch"), autocast
     )
     checks = [_agree(against_eager)]
     baseline = Baseline(first.program, captured, world)

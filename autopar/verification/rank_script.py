@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import TypeAlias
 
 from torch import fx
@@ -9,6 +10,7 @@ from torch import fx
 from autopar.ir import ops
 from autopar.ir.collectives import Collective, collective
 from autopar.ir.facts import Phase, Size, facts
+from autopar.ir.mesh import Axis
 from autopar.ir.pipeline import Message, Task, Timetable
 from autopar.ir.program import Program
 from autopar.ir.specialise import specialise
@@ -71,8 +73,8 @@ def rank_script(stages: Sequence[Program], timetable: Timetable, exchange: Progr
     return [*step, *_tied_gradient_sums(first), *_group_calls(exchange, "update")]
 
 
-def _group_calls(program: Program, phase: Phase) -> Iterator[GroupCall]:
-    for start in (node for node in program.phase(phase) if node.target in ops.STARTS):
+def _group_calls(program: Program, phase: Phase, nodes: Sequence[fx.Node] | None = None) -> Iterator[GroupCall]:
+    for start in (node for node in (program.phase(phase) if nodes is None else nodes) if node.target in ops.STARTS):
         call, known = collective(program, start, program.rank), facts(start)
         if call.nbytes == 0:
             continue
@@ -93,25 +95,27 @@ def _bucket_contents(program: Program, start: fx.Node) -> str:
     return f"{bucket.dtype} {'weights' if is_weights else 'gradients of'} {names}"
 
 
-def _backward(program: Program, defer: bool) -> Iterator[GroupCall]:
+def _backward(program: Program, defer: bool, is_late: bool = False) -> Iterator[GroupCall]:
     """Around the graph, tensor-parallel ranks average the tangents and the gradients of their common weights."""
     tangents = program.placeholders("tangent")
     program = specialise(program, tangents, defer=defer)
+    nodes = program.phase("backward")
+    pause = next((nodes.index(each) for each in program.calls(ops.pause)), len(nodes))
     for _, node in sorted(tangents.items()):
-        if facts(node).value is not None:
-            yield from _tensor_parallel_mean(program, node.name, facts(node).value.nbytes)
-    yield from _group_calls(program, "backward")
-    if program.schedule and program.partition:
+        if facts(node).value is not None and not is_late:
+            yield from _mean(program, "team", node.name, facts(node).value.nbytes)
+    yield from _group_calls(program, "backward", nodes[pause:] if is_late else nodes[:pause])
+    if program.schedule and program.partition and is_late == (pause < len(nodes)):
         kept = (program.schedule.gradients[ops.literal(node)] for op in ops.KEEPS for node in program.calls(op))
         common = sorted(index for bucket in kept for index in bucket.parameters if index not in program.splits)
         nbytes = sum(len(_owned(program, index)) * program.parameters[index].dtype.itemsize for index in common)
-        yield from _tensor_parallel_mean(program, "the gradients of replicated weights", nbytes)
+        yield from _mean(program, "tp", "the gradients of replicated weights", nbytes)
 
 
-def _tensor_parallel_mean(program: Program, contents: str, nbytes: Size) -> Iterator[GroupCall]:
-    if program.mesh.size("tp") > 1 and nbytes != 0:
-        call = Collective("all_reduce", "tp", nbytes)
-        yield GroupCall(program.mesh.group("tp", program.rank), call, contents, Place("backward"))
+def _mean(program: Program, axis: Axis, contents: str, nbytes: Size) -> Iterator[GroupCall]:
+    if program.mesh.size(axis) > 1 and nbytes != 0:
+        call = Collective("all_reduce", axis, nbytes)
+        yield GroupCall(program.mesh.group(axis, program.rank), call, contents, Place("backward"))
 
 
 def _owned(program: Program, parameter: int) -> range:
@@ -124,7 +128,7 @@ def _micro_batches(stages: Sequence[Program], timetable: Timetable) -> Iterator[
     mesh, rank = stages[0].mesh, stages[0].rank
     pipeline = mesh.group("pp", rank)
     # Between replicas, all micro-batches but the last keep their gradients unreduced where they can.
-    early_backwards = [list(_backward(each, defer=mesh.size("dp") > 1)) for each in stages]
+    early = cache(lambda turn, is_late: list(_backward(stages[turn], mesh.size("dp") > 1, is_late)))
 
     def transfer(message: Message) -> Transfer:
         sender, receiver = (pipeline[each.stage % mesh.size("pp")] for each in (message.sender, message.receiver))
@@ -144,9 +148,9 @@ def _micro_batches(stages: Sequence[Program], timetable: Timetable) -> Iterator[
         elif not entry.is_backward:
             yield from _group_calls(stages[entry.stage // mesh.size("pp")], "forward")
         elif entry.micro_batch + 1 < timetable.micro_batches:
-            yield from early_backwards[entry.stage // mesh.size("pp")]
+            yield from early(entry.stage // mesh.size("pp"), entry.is_late)
         else:
-            yield from _backward(stages[entry.stage // mesh.size("pp")], defer=False)
+            yield from _backward(stages[entry.stage // mesh.size("pp")], False, entry.is_late)
 
 
 def _phase(task: Task) -> Phase:

@@ -81,11 +81,13 @@ def _forward_and_backward(runners: Sequence[Any], count: int, tensors: list[torc
     seen.outlets |= {("result", index): _whole(each) for index, each in enumerate(results)}
     for runner, stage, step, saved in reversed(pending):
         used = frozenset(runner.program.placeholders("tangent"))
-        given = tangents({index: results[index] for index in used} if stage == count - 1 else {}, world.index("dp"))
+        given = tangents({index: results[index] for index in used} if stage == count - 1 else {}, world.index("batch"))
         step.inbox = inbox(stage + 1)
         for index, gradient in (runner.run_backward(step, saved, given, used, None, False) if used else {}).items():
             seen.add(("gradient", ~index) if index < 0 else ("input gradient", index), gradient)
         hand_on(stage - 1, step.outbox)
+        if step.resume:
+            step.resume()
 
 
 def has_buckets(program: Program, world: World) -> bool:
@@ -130,7 +132,9 @@ class _Unbucketed:
     def read(self, index: int) -> torch.Tensor:
         weight = self._parameters[index].detach().to(facts(self._placeholders[index]).value.dtype).contiguous()
         split = self.program.splits.get(index)
-        return split.split.take(weight, *self.world.place("tp")) if split else weight
+        weight = split.split.take(weight, *self.world.place("tp")) if split else weight
+        group, groups = self.world.place("ep")
+        return weight.chunk(groups)[group] if index in self.program.experts else weight
 
     def run_forward(self, tensors: list[torch.Tensor], seed: int, inbox: Any, known_sizes: Any) -> tuple[Any, ...]:
         unsharded: Any = SimpleNamespace(world=self.world, weights=self)

@@ -12,7 +12,7 @@ from autopar.ir.program import Program
 
 _COPIES = {"view", "_unsafe_view", "reshape", "expand", "clone", "_to_copy"}
 _ON_SCORES = _COPIES | {"mul", "div", "tanh"}
-_ON_WEIGHTS = _COPIES | {"native_dropout", "getitem", "mul"}
+_ON_WEIGHTS = _COPIES | {"native_dropout", "getitem", "mul", "slice"}
 
 
 @dataclass(frozen=True)
@@ -74,6 +74,10 @@ def _around(softmax: fx.Node) -> Attention | None:
         operands = scores.all_input_nodes
         if ops.name_of(scores) == "add" and len(operands) == 2 and not scores.kwargs:
             biases.append(operands[1])
+        elif ops.name_of(scores) == "sub" and len(operands) == 2 and _is_largest_of(operands[1], operands[0]):
+            inner += [operands[1], ops.operand(operands[1])]  # The largest score of each row.
+        elif ops.name_of(scores) == "cat" and ops.argument(scores, "dim") in (-1, 3) and shape(operands[-1])[3] == 1:
+            pass  # A sink.
         elif ops.name_of(scores) not in _ON_SCORES or any(shape(each) for each in operands[1:]):
             return None
         scores = operands[0]
@@ -97,6 +101,10 @@ def _around(softmax: fx.Node) -> Attention | None:
     if not is_closed or not is_alike or shape(key)[0] != shape(query)[0] or shape(value)[0] != shape(query)[0]:
         return None
     return Attention(query, key, value, output, 3, tuple(biases), frozenset(inner))
+
+
+def _is_largest_of(node: fx.Node, scores: fx.Node) -> bool:
+    return ops.name_of(node) == "getitem" and ops.name_of(top := ops.operand(node)) == "max" and top.args[0] is scores
 
 
 def _with_heads(operand: fx.Node, inner: list[fx.Node]) -> fx.Node | None:

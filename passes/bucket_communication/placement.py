@@ -4,6 +4,7 @@ A position is an index into the trace's nodes: an action at position p happens j
 """
 
 import math
+from bisect import bisect_left
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -58,6 +59,11 @@ class Timing:
             ops.literal(sink): max(self.position[ops.operand(sink)] + 1, backward)
             for sink in program.calls(ops.gradient)
         }
+        self.exchanges = [
+            position
+            for position in self.span["backward"]
+            if self.nodes[position].target in ops.STARTS and ops.axis_of(self.nodes[position]) == "ep"
+        ]
         self.trains = program.trains
         self._elapsed: np.ndarray | None = None
 
@@ -110,9 +116,15 @@ class Timing:
                 actions.append(Action(position, "keep", bucket))
 
         position = span.start
-        for kind, index in schedule.backward:
+        edges = [span.start - 1, *self.exchanges, span.stop]
+        for number, (kind, index) in enumerate(schedule.backward):
+            # Whatever a rank recomputes, it starts each bucket between the same two exchanges as the others.
+            earliest, latest = span.start, span.stop
+            if schedule.exchanges and (before := schedule.exchanges[number]) <= len(self.exchanges):
+                earliest, latest = edges[before] + 1, edges[before + 1]
+            position = max(position, earliest)
             if kind == "gather":
-                position = max(position, places[index][0])
+                position = max(position, min(places[index][0], latest))
                 actions += [
                     Action(position, "gather", index),
                     Action(max(position, places[index][1]), "gathered", index),
@@ -244,7 +256,9 @@ def schedule_for(program: Program, timing: Timing, bucket_bytes: int) -> Schedul
     entries = [(start, "gather", bucket) for start, (_, bucket) in zip(starts, again, strict=False)]
     entries += [(position, "reduce", bucket) for bucket, position in reversed(list(enumerate(ready)))]
     backward = tuple((kind, bucket) for _, kind, bucket in sorted(entries, key=lambda entry: entry[0]))
-    return Schedule(bucket_bytes, weights, gradients, forward, backward)
+    moments = sorted(position for position, _, _ in entries) if timing.exchanges else []
+    exchanges = tuple(bisect_left(timing.exchanges, each) for each in moments)
+    return Schedule(bucket_bytes, weights, gradients, forward, backward, exchanges)
 
 
 def _fill_gaps(positions: list[int | None]) -> list[int]:
@@ -268,4 +282,4 @@ def _buckets(program: Program, segment: Segment, limit_bytes: int, trainable_onl
         for run in runs_within(program, members, limit_bytes):
             if wanted and not program.absent.issuperset(run):
                 numels = {index: program.parameters[index].numel for index in run}
-                yield pack(numels, whole.dtype, whole.owner, program.mesh.size("shard"))
+                yield pack(numels, whole.dtype, whole.owner, program.mesh.size("shard"), whole.ep)

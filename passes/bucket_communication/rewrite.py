@@ -104,7 +104,7 @@ class _Writer:
         stored = self._share(bucket) if self.timing.partition.zero(bucket) == 3 else whole
         source = self.builder.call(ops.stored_weights, (index,), self._facts(bucket, stored))
         known = self._facts(bucket, None if stored == whole else whole)
-        self.gathers[index] = self.builder.start(ops.start_gather, (source, index), "shard", known)
+        self.gathers[index] = self.builder.start(ops.start_gather, (source, index), bucket.shard_axis, known)
 
     def _gathered(self, index: int) -> None:
         bucket = self.schedule.weights[index]
@@ -141,7 +141,7 @@ class _Writer:
     def _reduce(self, index: int) -> None:
         flat, bucket = self._opened(index), self.schedule.gradients[index]
         known = self._facts(bucket, None if self._share(bucket) == facts(flat).value else self._share(bucket))
-        self.gradients[index] = self.builder.start(ops.start_reduce, (flat, index), "shard", known)
+        self.gradients[index] = self.builder.start(ops.start_reduce, (flat, index), bucket.shard_axis, known)
 
     def _reduced(self, index: int) -> None:
         bucket = self.schedule.gradients[index]

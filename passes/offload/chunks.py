@@ -32,7 +32,7 @@ def in_chunks(partition: Partition, program: Program, context: Context) -> Parti
             continue
         for run in runs_within(program, bucket.parameters, limit_bytes):
             numels = {index: program.parameters[index].numel for index in run}
-            chunk = pack(numels, bucket.dtype, bucket.owner, program.mesh.size("shard"))
+            chunk = pack(numels, bucket.dtype, bucket.owner, program.mesh.size("shard"), bucket.ep)
             segments.append(replace(segment, bucket=chunk, offload=offload))
     return replace(partition, segments=tuple(segments))
 

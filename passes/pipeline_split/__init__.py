@@ -27,7 +27,7 @@ from autopar.passes.spmd.gradient_sums import coalesced
 from autopar.strategy import timetable
 
 
-@compiler_pass(after="tiled_attention", settles={"cut": "model"})
+@compiler_pass(after="expert_parallel", settles={"cut": "model"})
 def pipeline_split(program: Program, context: Context) -> Program:
     if program.mesh.size("pp") == 1:
         return program

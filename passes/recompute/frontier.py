@@ -102,6 +102,8 @@ def _nbytes(node: fx.Node, costs: CostModel) -> int:
 
 
 def _is_repeatable(node: fx.Node) -> bool:
+    if node.target in ops.STARTS and ops.axis_of(node) == "ep":
+        return False  # The other ranks have other batches, and may choose otherwise.
     if ops.is_random(node):
         return ops.argument(node, "generator") is None
     # A library's own op may draw random numbers without saying so.

@@ -86,9 +86,10 @@ class LocalGraph:
     def _define(self, node: fx.Node, sharding: Sharding | None, local: fx.Node) -> None:
         is_plain = sharding is None or isinstance(facts(node).value, tuple)
         self.forms[node]["replicated" if is_plain or sharding is None else sharding.outputs[0]] = local
-        if node in self.layouts.completed and not self._is_summed_late(node):
+        split = self.layouts.converted.get(node)
+        if node in self.layouts.completed and not self._is_summed_late(node) and not isinstance(split, Split):
             self.form(node, "replicated")
-        if isinstance(split := self.layouts.converted.get(node), Split):
+        if isinstance(split, Split) and sharding is None:
             # From here on the slice is the original, and only forward still has the whole.
             self.forms[node] = {split: self.form(node, split), ("replicated", self.phase): local}
 

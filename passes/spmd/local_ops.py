@@ -66,6 +66,11 @@ def _select_backward(site: _Site) -> Call:
     return site.node.target, (site.args[0], list(site.value.shape), *site.args[2:])
 
 
+def _with_whole_shape(site: _Site) -> Call:
+    """For an op of another axis, whose second argument is its result's shape."""
+    return site.node.target, (site.args[0], tuple(site.value.shape), *site.args[2:])
+
+
 def _mean(site: _Site) -> Call | None:
     sizes, dims = shape(site.described), ops.argument(site.node, "dim")
     if dims and site.split.dim not in (each % len(sizes) for each in dims):
@@ -102,6 +107,7 @@ _DESCRIBING_RESULT: _Rewrites = {
     "expand": _to_local_shape(aten.expand.default),
     "slice_backward": _slice_backward,
     "select_backward": _select_backward,
+    **dict.fromkeys(("start_all_gather", "pad"), _with_whole_shape),
     "embedding_dense_backward": _by_span(split_kernels.split_embedding_backward, 0),
     **dict.fromkeys(ops.NLL_LOSS_BACKWARDS, _by_span(split_kernels.split_nll_loss_backward, 1)),
 }

@@ -108,7 +108,7 @@ def _parts(split: Split, size: int) -> tuple[int, ...]:
 
 
 def _of_parts(like: Split, parts: tuple[int, ...]) -> Split:
-    return Split(like.dim, len(parts), like.units) if len(set(parts)) == 1 else Split(like.dim, 1, like.units, parts)
+    return like._replace(outer=len(parts), parts=()) if len(set(parts)) == 1 else like._replace(outer=1, parts=parts)
 
 
 def slice_bounds(node: fx.Node) -> tuple[int, int, int] | None:

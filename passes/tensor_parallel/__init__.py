@@ -11,12 +11,12 @@ from dataclasses import replace
 
 from torch import fx
 
-from autopar.errors import CaptureError
 from autopar.ir import ops
-from autopar.ir.facts import Layout, facts
+from autopar.ir.facts import Layout
 from autopar.ir.program import Program
 from autopar.passes.context import Context
 from autopar.passes.declaration import compiler_pass
+from autopar.passes.spmd.draws import refuse_own_generators
 from autopar.passes.spmd.local_graph import LocalGraph
 from autopar.passes.spmd.propagation import propagate, upstream
 from autopar.passes.spmd.rules import Rules, Sharding
@@ -28,13 +28,8 @@ from autopar.passes.tensor_parallel.key_heads import repeat_key_heads
 def tensor_parallel(program: Program, context: Context) -> Program:
     if program.mesh.size("tp") == 1:
         return program
-    for node in filter(ops.is_random, program.nodes):
-        if ops.argument(node, "generator") is not None:
-            raise CaptureError(
-                f"The model draws from its own torch.Generator ({facts(node).source}), which may differ between "
-                "tensor-parallel ranks. Use the default generator, or tp=1."
-            )
-    program = repeat_key_heads(program)
+    refuse_own_generators(program, "tp")
+    program = repeat_key_heads(program, program.mesh.size("tp"))
     splits = context.settled.splits or choose_splits(program, context)
     rules, weights = Rules(program), program.placeholders("parameter")
     given: dict[fx.Node, Sharding] = {

@@ -14,13 +14,13 @@ from autopar.ir.program import Builder, Program
 aten = torch.ops.aten
 
 
-def repeat_key_heads(program: Program) -> Program:
+def repeat_key_heads(program: Program, ranks: int) -> Program:
     builder = Builder()
     for node in program.nodes:
-        if _repeats(node, program.mesh.size("tp")) > 1:
-            _copy_attention(builder, node, _repeats(node, program.mesh.size("tp")))
-        elif node.target is operator.getitem and _is_grouped_gradient(node, program.mesh.size("tp")):
-            _copy_grouped_gradient(builder, node, _repeats(ops.operand(node), program.mesh.size("tp")))
+        if _repeats(node, ranks) > 1:
+            _copy_attention(builder, node, _repeats(node, ranks))
+        elif node.target is operator.getitem and _is_grouped_gradient(node, ranks):
+            _copy_grouped_gradient(builder, node, _repeats(ops.operand(node), ranks))
         else:
             builder.copy(node)
     return replace(program, graph=builder.finish())

@@ -27,7 +27,7 @@ class NodeFacts:
     """Of this rank's tensor, with sympy expressions for sizes that vary. None unless the value is one tensor."""
     dtype: torch.dtype | None
     layout: Mapping[str, str]
-    """For `"dp"` and `"tp"`: `"replicated"`, `"split"` or `"partial"`."""
+    """For `"dp"`, `"tp"`, `"cp"` and `"ep"`: `"replicated"`, `"split"` or `"partial"`."""
 
 
 class FactsView(Mapping[fx.Node, NodeFacts]):

@@ -256,4 +256,4 @@ def assert_close(actual: Any, expected: Any, label: str = "the value", tolerance
 
 def _placement_needs_graph(strategy: Any) -> bool:
     field = strategy.get if isinstance(strategy, dict) else partial(getattr, strategy)
-    return field("tp", 1) != 1 or field("pp", 1) != 1 or field("partition", None) == "use"
+    return any(field(name, 1) != 1 for name in ("tp", "pp", "cp", "ep")) or field("partition", None) == "use"

@@ -21,7 +21,8 @@ def require_same_batch(
     highest, lowest, number = world.roll_call("in forward", axis, numbers=(both, -both, number))
     if highest == -lowest:
         return number
-    ranks = f"The {'tensor-parallel' if axis == 'tp' else 'pipeline'} ranks {list(world.peers(axis))}"
+    kind = "pipeline" if axis == "pp" else "context-parallel" if world.mesh.size("cp") > 1 else "tensor-parallel"
+    ranks = f"The {kind} ranks {list(world.peers(axis))}"
     cause = "were given different batches"
     if highest >> 30 != -lowest >> 30:
         cause = "run different code: they were given different batches or settings, or the model reads its rank"

@@ -119,11 +119,11 @@ class Transport:
     def whole(self, part: torch.Tensor, shape: Sequence[int], split: Split) -> Transfer:
         """An all-gather of a split tensor."""
         numels = self._numels(shape, split)
-        parts = part.new_empty(self._size, numels[0])
+        parts, is_in_runs = part.new_empty(self._size, numels[0]), not split.parts and not split.is_mirrored
         parts[self._index, : part.numel()].view(part.shape).copy_(part)
 
         def assemble(_: torch.Tensor) -> torch.Tensor:
-            if math.prod(shape[: split.dim]) * split.outer == 1 and not split.parts and numels[0] == numels[-1]:
+            if math.prod(shape[: split.dim]) * split.outer == 1 and is_in_runs and numels[0] == numels[-1]:
                 return parts.view(shape)
             whole = parts.new_empty(shape)
             for rank, numel in enumerate(numels):
@@ -140,3 +140,29 @@ class Transport:
             parts[rank, :numel] = split.take(terms, rank, self._size).view(-1)
         shape = split.local_shape(terms.shape, self._index, self._size)
         return replace(self.reduce_scatter(parts.view(-1)), finish=lambda flat: flat[: numels[self._index]].view(shape))
+
+    def all_to_all(self, rows: torch.Tensor, sent: list[int], received: list[int]) -> Transfer:
+        """Each rank gets the next so many of the contiguous `rows`, which arrive in the order of the ranks."""
+        result = rows.new_empty(sum(received), *rows.shape[1:])
+        if not self._pairs_up("all_to_all"):
+            return Transfer([dist.all_to_all_single(result, rows, received, sent, self._group, True)], result, rows)
+        leaving, arriving = rows.split(sent), result.split(received)
+        works = [self._receive(arriving[peer], peer) for peer in self._others if arriving[peer].numel()]
+        works += [self._send(leaving[peer], peer) for peer in self._others if leaving[peer].numel()]
+        arriving[self._index].copy_(leaving[self._index])
+        return Transfer(works, result, rows)
+
+    def resplit(self, part: torch.Tensor, shape: Sequence[int], split: Split, other: Split) -> Transfer:
+        """From this rank's part of a tensor under one split to its part under another."""
+        place, ranks = (self._index, self._size), range(self._size)
+        leaving = [other.take(part, rank, self._size).view(-1) for rank in ranks]
+        local_shape = other.local_shape(shape, *place)
+        numels = self._numels(local_shape, split)
+
+        def assemble(flat: torch.Tensor) -> torch.Tensor:
+            local = flat.new_empty(local_shape)
+            for rank, piece in enumerate(flat.split(numels)):
+                split.put(local, piece, rank, self._size)
+            return local
+
+        return replace(self.all_to_all(torch.cat(leaving), list(map(len, leaving)), numels), finish=assemble)

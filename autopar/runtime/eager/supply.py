@@ -22,11 +22,11 @@ class Supply:
     def __init__(self, weights: Weights, schedule: Schedule, expected: Sequence[int], activity: str) -> None:
         """`expected` is a guess at the order in which buckets will be needed."""
         self.weights, self._world, self._schedule = weights, weights.world, schedule
-        self.rounds = Rounds(weights, schedule, activity) if schedule.forward else None
+        self.rounds = Rounds(weights, schedule, activity) if schedule.forward or weights.program.experts else None
         self._slots = {
             slot.parameter: (index, slot) for index in schedule.forward for slot in schedule.weights[index].slots
         }
-        self._following = dict(pairwise(expected))
+        self._following = dict(pairwise(each for each in expected if schedule.weights[each].ep == 1))
         self.used: dict[int, None] = {}
         """The buckets so far, in the order of their first use."""
         self._gathered: OrderedDict[int, tuple[Transfer, dict[int, int]]] = OrderedDict()
@@ -40,7 +40,9 @@ class Supply:
         """This tensor-parallel rank's part of a weight, in the dtype that graphs read."""
         world, placement = self._world, self.weights.ownership[parameter]
         found: Any = None
-        if parameter in self._slots:
+        if self.rounds and placement.ep > 1 and placement.is_here:
+            found = self.rounds.all_experts(parameter)
+        elif parameter in self._slots:
             index, slot = self._slots[parameter]
             found = self._bucket(index, parameter)[slot.start : slot.stop].view(placement.slice_shape)
         else:

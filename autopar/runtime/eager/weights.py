@@ -157,7 +157,9 @@ class EagerWeights:
         if (index := self._indices.get(id(tensor))) is None:
             return tensor
         weights, segment = self._weights, self._weights.partition.places[index][0]
-        if self._is_decoding and (segment.zero < 3 or self._world.mesh.size("dp") < self._world.size):
+        if self._is_decoding and (
+            segment.zero < 3 or self._world.mesh.size("dp") < self._world.size or segment.bucket.ep > 1
+        ):
             part, split = self._part(tensor), self._split(tensor)
             return (self._joined(part, tuple(tensor.shape), split) if split else part).to(tensor.dtype)
         is_current = not isinstance(tensor, ShardedTensor) or not weights.is_stale(index)

@@ -1,11 +1,12 @@
 """Random ops that give the right numbers on every rank, and the same ones when they are run again."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from autopar.ir.mesh import Axis
 from autopar.runtime.comm.world import World
 
 
@@ -22,19 +23,24 @@ class Draws:
     """The random numbers of one forward and its backward.
 
     A world of one uses torch's stream as eager does. Otherwise each op is seeded from one number per call, which the
-    tensor-parallel ranks share, so their own seeds do not matter.
+    ranks that take one batch share, so their own seeds do not matter.
     """
 
     def __init__(self, world: World, seed: int) -> None:
         self._world, self._seed = world, seed
         self._states: dict[int, list[torch.Tensor]] = {}
 
-    def run(self, draw: int, is_split: bool, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def run(self, draw: int, axes: Sequence[Axis], op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         world = self._world
         generators = default_generators(world.device)
         outer = [each.get_state() for each in generators]
         if world.size > 1:
-            identity = (self._seed, draw, world.index("dp"), world.index("tp") if is_split else -1)
+            identity = (
+                self._seed,
+                draw,
+                world.index("batch"),
+                *(world.index(axis) if axis in axes else -1 for axis in ("tp", "cp")),
+            )
             seed = int.from_bytes(hashlib.blake2b(repr(identity).encode(), digest_size=7).digest())
             for each in generators:
                 each.manual_seed(seed)

@@ -34,9 +34,14 @@ def saved_values(program: Program) -> list[fx.Node]:
 
 
 @collector_paused()
-def emit(program: Program, phase: Phase, nodes: Iterable[fx.Node] | None = None) -> fx.GraphModule:
-    """`values` is keyed by `(kind, index)` for placeholders and by name for saved values, as is `saved`."""
-    emitter = _Emitter(program)
+def emit(
+    program: Program, phase: Phase, nodes: Iterable[fx.Node] | None = None, kept: Iterable[fx.Node] = ()
+) -> fx.GraphModule:
+    """`values` is keyed by `(kind, index)` for placeholders and by name for saved values, as is `saved`.
+
+    `kept` are values to save besides those that backward reads of forward.
+    """
+    emitter, kept = _Emitter(program), list(kept)
     nodes = list(program.phase(phase) if nodes is None else nodes)
     fused = {node: region for region in regions(nodes) for node in region} if program.fuses else {}
     for node in nodes:
@@ -44,10 +49,25 @@ def emit(program: Program, phase: Phase, nodes: Iterable[fx.Node] | None = None)
             emitter.lower_region(fused[node])
         elif node.op != "placeholder" and node not in fused and not emitter.skips(node):
             emitter.lower(node)
-    saved = {each.name: emitter.value(each) for each in saved_values(program)} if phase == "forward" else {}
+    saved = {
+        _key(each, "backward"): emitter.value(each) for each in (saved_values(program) if phase == "forward" else kept)
+    }
     emitter.graph.output((emitter.results, saved))  # type: ignore[arg-type]
     emitter.graph.on_generate_code(lambda _: with_bindings)
     return fx.GraphModule(emitter.constants, emitter.graph, class_name=phase.capitalize())
+
+
+def emit_backward(program: Program) -> list[fx.GraphModule]:
+    """One, or two where it pauses. What the first leaves in `values`, and what it saves, are the second's."""
+    nodes = program.phase("backward")
+    if not (pauses := program.calls(ops.pause)):
+        return [emit(program, "backward")]
+    first, second = nodes[: nodes.index(pauses[0])], nodes[nodes.index(pauses[0]) + 1 :]
+    read = {source for node in first for source in node.all_input_nodes}.union(
+        each for each in first if each.op != "placeholder"
+    )
+    kept = dict.fromkeys(source for node in second for source in node.all_input_nodes if source in read)
+    return [emit(program, "backward", first, kept), emit(program, "backward", second)]
 
 
 def emit_update(program: Program, buckets: Collection[int]) -> fx.GraphModule:
@@ -55,6 +75,11 @@ def emit_update(program: Program, buckets: Collection[int]) -> fx.GraphModule:
     nodes = program.phase("update")
     wanted = [each for each in nodes if ops.literal(ops.operand(each) if each.target is ops.wait else each) in buckets]
     return emit(program, "update", wanted)
+
+
+def _key(node: fx.Node, phase: Phase) -> Any:
+    origin = facts(node).origin if facts(node).phase == phase else None
+    return (origin.kind, origin.index) if origin else node.name
 
 
 class _Emitter:
@@ -95,7 +120,7 @@ class _Emitter:
         if index is not None and not self.program.parameters[index].needs_master:
             fetched = self._call(Step.parameter, (self.step, index), node.name)
         else:
-            key = (origin.kind, origin.index) if origin else node.name
+            key = _key(node, self._phase)
             fetched = self.graph.create_node("call_method", "pop", (self.values, key), name=node.name)
         return fetched if index is None else self._as_built(node, fetched, index)
 
@@ -184,8 +209,8 @@ class _Emitter:
         if ops.is_abstract(node):
             target, args = getattr(Step, target.__name__), (self.step, *args)
         elif (draw := facts(node).draw) is not None and ops.argument(node, "generator") is None:
-            is_split = any(facts(node).layout(axis) != "replicated" for axis in SPLITTING_AXES)
-            target, args = Step.draw, (self.step, draw, is_split, self._constant(target), *args)
+            axes = tuple(axis for axis in SPLITTING_AXES if facts(node).layout(axis) != "replicated")
+            target, args = Step.draw, (self.step, draw, axes, self._constant(target), *args)
         elif target is not operator.getitem:
             target = ops.for_any_strides(target)
         lowered = self._lowered[node] = self._call(target, args, node.name, kwargs)

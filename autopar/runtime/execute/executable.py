@@ -3,21 +3,21 @@
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import fx
 
-from autopar.errors import AutoparError
+from autopar.errors import AutoparError, OutOfStepError
 from autopar.ir import ops
-from autopar.ir.facts import facts
+from autopar.ir.facts import evaluate, facts
 from autopar.ir.program import Program
 from autopar.ir.sharding import Bucket
 from autopar.ir.specialise import deferred_reductions, specialise, with_gradients_shown
 from autopar.runtime.comm.batch_check import require_same_batch
 from autopar.runtime.execute.draws import draw_seed
-from autopar.runtime.execute.emit import emit, emit_update, saved_values
+from autopar.runtime.execute.emit import emit, emit_backward, emit_update, saved_values
 from autopar.runtime.execute.ending import EAGER
 from autopar.runtime.execute.outputs import WAY_OUT, Outputs
 from autopar.runtime.execute.rounds import Rounds
@@ -30,7 +30,8 @@ from autopar.torch_private import memory_format_of, will_accumulate
 
 @dataclass(frozen=True)
 class _Backward:
-    graph: fx.GraphModule
+    graphs: Sequence[fx.GraphModule]
+    """Two where it pauses."""
     reads: frozenset[str]
     weights: frozenset[int]
     writes: frozenset[int]
@@ -100,13 +101,15 @@ class Executable:
         sizes = {each.symbol.name: tensors[each.tensor].shape[each.dim] for each in self.program.symbols}
         if seed is None:
             seed = draw_seed() if self._draws else 0
-        if self.world.mesh.size("tp") > 1:
+        if self.program.experts:
+            self._require_same_exchanges()
+        if self.world.mesh.size("team") > 1:
             seed = require_same_batch(
-                self.world, "tp", [tensors[index] for index in self._batch], self.fingerprint, seed
+                self.world, "team", [tensors[index] for index in self._batch], self.fingerprint, seed
             )
         step = Step(self.session.gradients, self.schedule, sizes | (known_sizes or {}), seed, inbox=inbox or {})
         values = {("tensor", index): self._as_traced(index, tensors[index]) for index in self._inputs}
-        step.rounds = rounds
+        step.rounds, step.loads = rounds, self.session.expert_loads
         for index in self._masters:
             values["parameter", index] = rounds.master(index) if rounds else step.weights.masters.read([index])[index]
         edited = {index: values["tensor", index] for index in self.written}
@@ -118,6 +121,32 @@ class Executable:
             if moved is not tensors[index]:
                 tensors[index].copy_(moved)
         return step, [results[index] for index in range(len(results))], saved
+
+    @cached_property
+    def _exchanges(self) -> str:
+        starts = (node for node in self.program.nodes if node.target in ops.STARTS)
+        return " ".join(ops.name_of(each) for each in starts if ops.axis_of(each) not in ("tp", "cp"))
+
+    def _require_same_exchanges(self) -> None:
+        if not self.world.is_same("in a forward with experts", self._exchanges, self._identity, "dp"):
+            raise OutOfStepError(
+                "The ranks' calls take different paths through the model, but under ep each layer of experts needs "
+                "all of them at the same point. Make the same call on every rank, or use ep=1."
+            )
+
+    def _with_others_results(
+        self, step: Step, results: frozenset[int], tangents: dict[int, torch.Tensor]
+    ) -> tuple[frozenset[int], dict[int, torch.Tensor]]:
+        """A rank's experts serve the others' backwards, so it runs that of every result that one of them has used."""
+        results, placeholders = (
+            self.world.union("in backward", results, axis="dp"),
+            self.program.placeholders("tangent"),
+        )
+        for index in results - tangents.keys():
+            if value := facts(placeholders[index]).value:
+                sizes = [evaluate(each, step.sizes) for each in value.shape]
+                tangents = tangents | {index: torch.zeros(sizes, dtype=value.dtype, device=self.world.device)}
+        return results, tangents
 
     def announce_forward(self, is_eager: bool = False) -> bool:
         """Whether there are weights to gather, and some rank of the shard group runs eagerly."""
@@ -194,7 +223,7 @@ class Executable:
                 )
             program = specialise(whole, results, wanted, defer)
             self._backwards[key] = _Backward(
-                emit(program, "backward"),
+                emit_backward(program),
                 frozenset(each.name for each in saved_values(program)),
                 _weights_read(program),
                 frozenset(ops.literal(node) for op in ops.WRITES for node in program.calls(op)),
@@ -230,9 +259,14 @@ class Executable:
         defer: bool,
         shown: frozenset[int] = frozenset(),
     ) -> dict[int, torch.Tensor]:
-        """The backward of `results`, as `specialise` narrows it. Returns the gradients of the inputs."""
+        """The backward of `results`, as `specialise` narrows it. Returns the gradients of the inputs.
+
+        One that pauses leaves the rest to `step.resume`.
+        """
+        if self.program.experts:
+            results, tangents = self._with_others_results(step, results, tangents)
         backward = self._backward_for(results, wanted, defer, shown)
-        self.session.graphs["backward"] = backward.graph
+        self.session.graphs.update(zip(("backward", "weight gradients"), backward.graphs, strict=False))
         session = self.session
         if session.has_ending:
             session.ending().finish_collecting()
@@ -248,14 +282,21 @@ class Executable:
             step.present, step.rounds = self.trainable, self._rounds("backward") if self.schedule.forward else None
         elif session.has_ending and session.ending().present is not None:
             session.ending().expect_any(False, backward.writes)
-        if self.world.mesh.size("tp") > 1:
-            self.world.roll_call("in backward", "tp", (self.fingerprint, sorted(results), sorted(step.present)))
+        if self.world.mesh.size("team") > 1:
+            self.world.roll_call("in backward", "team", (self.fingerprint, sorted(results), sorted(step.present)))
             tangents = mean_tangents(self.world, tangents)
         for name in saved.keys() - backward.reads:
             del saved[name]
         saved.update({("tangent", index): each.contiguous() for index, each in tangents.items()})
+        return self._run_parts(backward.graphs, step, saved)
+
+    def _run_parts(self, graphs: Sequence[fx.GraphModule], step: Step, saved: dict[Any, Any]) -> Any:
+        step.resume = None
         with torch.autocast(self.world.device.type, enabled=False):
-            gradients = backward.graph.forward(step, saved)[0]
+            gradients, kept = graphs[0].forward(step, saved)
+        if graphs[1:]:
+            step.resume = partial(self._run_parts, graphs[1:], step, saved | kept)
+            return gradients
         if step.rounds:
             step.rounds.serve_the_others()
         step.weights.flush()

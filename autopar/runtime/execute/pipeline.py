@@ -39,6 +39,9 @@ class PipelineRun(MicroBatchLoop):
         self._incoming: dict[Task, tuple[Delivery, int]] = {}
         self._pending: dict[Task, tuple[Step, dict[Any, Any], dict[int, torch.Tensor]]] = {}
         """Per backward that has yet to run, its forward's step and saved values, and its tangents."""
+        self._paused: dict[Task, Step] = {}
+        self._present: frozenset[int] = frozenset()
+        """The parameters that the backwards so far give a gradient, the paused ones among them."""
 
     def run(self) -> None:
         self._session.graphs.clear()
@@ -79,13 +82,21 @@ class PipelineRun(MicroBatchLoop):
             self._pending[task._replace(is_backward=True)] = (step, saved, tangents)
 
     def _backward(self, task: Task) -> None:
+        if task.is_late:
+            step = self._paused.pop(task._replace(is_late=False))
+            step.present = self._present = self._present.union(step.present)
+            if step.resume:
+                step.resume()
+            return
         step, saved, tangents = self._pending.pop(task)
         step.inbox = self._received(task)
         used = step.inbox.pop(_USED, frozenset(tangents))
         self._executable(task).run_backward(step, saved, tangents, used, None, self._session.defer)
         step.inbox.clear()
         if message := self._timetable.message(task):
-            self._outgoing[message] = {**step.outbox, _USED: used}
+            self._outgoing[message], step.outbox = {**step.outbox, _USED: used}, {}
+        if self._timetable.kind == "zero_bubble":
+            self._paused[task] = step
 
     def _share_buffers(self) -> None:
         """What a stage has updated in place, such as batch norm's statistics, every rank may be asked for."""

@@ -14,7 +14,7 @@ from autopar.runtime.comm.transport import Transfer
 from autopar.runtime.state.weights import Weights
 
 _BUSY, _HOLD, _FIRST_MASTER = -1, -2, -3
-"""What a rank may say besides the numbers of buckets. Masters count down."""
+"""What a rank may say besides the numbers of buckets. Masters count down, and experts follow the buckets."""
 
 
 class Rounds:
@@ -29,6 +29,10 @@ class Rounds:
         if self._weights.partition.places[parameter][0].zero < 3:
             return self._weights.masters.read([parameter])[parameter]
         return self._round({wish := _FIRST_MASTER - parameter, _BUSY, _HOLD})[1][wish].result
+
+    def all_experts(self, parameter: int) -> torch.Tensor:
+        """A weight that is split along `ep`, with the other groups' experts."""
+        return self._round({wish := len(self._schedule.weights) + parameter, _BUSY, _HOLD})[1][wish].result
 
     def await_turn(self) -> None:
         """Returns when all ranks are about to start the schedule's next reduction."""
@@ -51,6 +55,10 @@ class Rounds:
         weights = self._weights
         if wish < 0:
             return Transfer([], weights.masters.read([_FIRST_MASTER - wish])[_FIRST_MASTER - wish])
+        if (parameter := wish - len(self._schedule.weights)) >= 0:
+            return Transfer(
+                [], weights.ownership[parameter].gather_along(("shard",), weights.owned(parameter).detach())
+            )
         bucket = self._schedule.weights[wish]
         segment = weights.partition.places[bucket.slots[0].parameter][0]
         stored = weights.stored(bucket).to(self._world.device, copy=bool(segment.offload))

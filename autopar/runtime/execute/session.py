@@ -32,6 +32,7 @@ class Session:
     defer: bool = False
     optimizer_steps: int = 0
     eager_calls: int = 0
+    expert_loads: dict[str, torch.Tensor] = field(default_factory=dict)
     changed_at: dict[int, int] = field(default_factory=dict)
     """Per parameter, the number of the latest optimizer step that changed it."""
     latest: Exchanger | None = None
@@ -48,7 +49,7 @@ class Session:
 
     def _receive(self, index: int, gradient: torch.Tensor | None) -> None:
         world = self.gradients.world
-        if world.mesh.size("dp") < world.size:
+        if not world.mesh.runs_eagerly:
             if gradient is not None:
                 self.gradients.add_from_outside(index, gradient)
         elif gradient is not None or self.has_ending:

@@ -1,7 +1,7 @@
 """What the program's own ops do at run time. An emitted graph calls these methods on its first argument."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -10,9 +10,11 @@ import torch
 from autopar.ir.mesh import Axis
 from autopar.ir.sharding import Schedule, view_at
 from autopar.ir.split import Split
+from autopar.kernels.experts import arrivals
 from autopar.kernels.loss import projection
 from autopar.kernels.padding import unpack
 from autopar.runtime.comm.transport import Transfer, Transport
+from autopar.runtime.comm.world import World
 from autopar.runtime.execute.draws import Draws
 from autopar.runtime.execute.lazy_result import LazyResult
 from autopar.runtime.execute.outputs import Outputs
@@ -40,6 +42,10 @@ class Step(Paging):
     rounds: Rounds | None = None
     """Where some rank runs eagerly at stage 3, what the collectives are started through."""
     outputs: Outputs | None = None
+    loads: dict[str, torch.Tensor] = field(default_factory=dict)
+    """Per mixture, the rows that each expert has got from the `ep` group so far."""
+    resume: Callable[[], None] | None = None
+    """The rest of a backward that has paused."""
 
     def __post_init__(self) -> None:
         self.weights, self.world = self.gradients.weights, self.gradients.world
@@ -57,8 +63,8 @@ class Step(Paging):
     def _draws(self) -> Draws:
         return Draws(self.world, self.seed)
 
-    def draw(self, draw: int, is_split: bool, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return self._draws.run(draw, is_split, op, *args, **kwargs)
+    def draw(self, draw: int, axes: Sequence[Axis], op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return self._draws.run(draw, axes, op, *args, **kwargs)
 
     def start_all_reduce(self, terms: torch.Tensor, axis: Axis) -> Transfer:
         with self.world.guard("summing activations"):
@@ -72,14 +78,51 @@ class Step(Paging):
         with self.world.guard("summing activations"):
             return Transport(self.world, axis).part_of_total(terms, Split(*split))
 
+    def start_resplit(
+        self, part: torch.Tensor, shape: Sequence[int], split: Sequence[Any], other: Sequence[Any], axis: Axis
+    ) -> Transfer:
+        with self.world.guard("exchanging activations"):
+            return Transport(self.world, axis).resplit(part, shape, Split(*split), Split(*other))
+
+    def route(self, offsets: torch.Tensor, module: str) -> tuple[torch.Tensor, ...]:
+        index, ranks = self.world.place("ep")
+        ends = offsets.cpu().long().view(ranks, -1)
+        counts = ends.diff(prepend=ends.new_zeros(ranks, 1))
+        self.loads[module] = counts.sum(0) + self.loads.get(module, 0)
+        return arrivals(counts, index, offsets.device)
+
+    def start_all_to_all(
+        self, rows: torch.Tensor, counts: torch.Tensor, dim: int, length: int, is_return: bool, axis: Axis
+    ) -> Transfer:
+        """Rows past the last expert's stay where they are, and come back as zeros."""
+        sent, received = counts.tolist()[:: -1 if is_return else 1]
+
+        def finish(arrived: torch.Tensor) -> torch.Tensor:
+            if len(arrived) < length:
+                arrived = torch.cat((arrived, arrived.new_zeros(length - len(arrived), *arrived.shape[1:])))
+            return arrived.movedim(0, dim)
+
+        with self.world.guard("sending rows to their experts"):
+            leaving = rows.movedim(dim, 0)[: sum(sent)].contiguous()
+            return replace(Transport(self.world, axis).all_to_all(leaving, sent, received), finish=finish)
+
+    def pause(self) -> None:
+        """A backward that is run in one go does not stop."""
+
     def split_result(
-        self, part: torch.Tensor, shape: Sequence[int], split: Sequence[Any], index: int, axis: Axis
+        self,
+        part: torch.Tensor,
+        shape: Sequence[int],
+        split: Sequence[Any],
+        index: int,
+        axis: Axis,
+        positions: Sequence[Any] = (),
     ) -> torch.Tensor:
+        """With `positions`, the part is split along `cp` too."""
         world = self.world
 
         def gather() -> torch.Tensor:
-            world.roll_call("reading an output that tensor parallelism splits, such as logits", axis, (index, shape))
-            return Transport(world, axis).whole(part, shape, Split(*split)).wait(world)
+            return _whole(world, _whole(world, part, index, "cp", *positions), index, axis, shape, split)
 
         return LazyResult(shape, part, [gather])
 
@@ -92,12 +135,14 @@ class Step(Paging):
         dtype: torch.dtype,
         index: int,
         tokens: Sequence[Any] = (),
+        positions: Sequence[Any] = (),
     ) -> torch.Tensor:
-        """With `tokens`, the rows of `left` are packed."""
+        """With `tokens`, the rows of `left` are packed, and with `positions` split along `cp`."""
+        world = self.world
 
         def compute() -> torch.Tensor:
             with torch.autocast(left.device.type, enabled=False):
-                rows = projection(left, right, bias)
+                rows = projection(_whole(world, left, index, "cp", *positions), right, bias)
                 return (unpack(rows, *tokens) if tokens else rows).view(shape).to(dtype)
 
         return LazyResult(shape, left.new_empty(0, dtype=dtype), [compute])
@@ -177,3 +222,11 @@ class Step(Paging):
 
 def _flat(share: OpenBucket | torch.Tensor) -> torch.Tensor:
     return share.sealed() if isinstance(share, OpenBucket) else share
+
+
+def _whole(world: World, part: torch.Tensor, index: int, axis: Axis, *whole: Any) -> torch.Tensor:
+    """`whole` is its shape and its split, if it has one."""
+    if not whole:
+        return part
+    world.roll_call("reading an output that is split over ranks, such as logits", axis, (index, whole[0]))
+    return Transport(world, axis).whole(part, whole[0], Split(*whole[1])).wait(world)

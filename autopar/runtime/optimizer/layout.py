@@ -39,7 +39,8 @@ class Layout:
             return
         axes = {axis for weights, index in members for axis in weights.ownership[index].axes}
         if axes:
-            way_out = " and ".join(["Use zero=0", *(f"{axis}=1" for axis in ("tp", "pp") if axis in axes)]) + "."
+            named = {*axes, *("ep" for weights, _ in members if weights.program.experts)}
+            way_out = " and ".join(["Use zero=0", *(f"{axis}=1" for axis in ("tp", "pp", "ep") if axis in named)]) + "."
             self.traits = traits_of(optimizer, way_out)
             if not self.traits.reads_groups and any(isinstance(w.parameters[i], ShardedTensor) for w, i in members):
                 raise AutoparError(

@@ -108,7 +108,7 @@ def _is_at(world: World, owner: Mapping[Axis, int], axis: Axis) -> bool:
 def _pieces(weights: Weights, index: int, sliced: torch.Tensor) -> _Messages:
     """What each rank of the shard group holds of a slice, as views."""
     (segment, slot), ranks = weights.partition.places[index], weights.world.mesh.size("shard")
-    spans = (segment.bucket.owned(slot, peer, ranks) for peer in range(ranks))
+    spans = (segment.bucket.owned_of_all(slot, peer, ranks) for peer in range(ranks))
     return [(peer, sliced.view(-1)[span.start : span.stop]) for peer, span in enumerate(spans) if span]
 
 

@@ -29,6 +29,8 @@ class Masters:
                 values[index] = self._kept[index][1]
             else:
                 values[index] = shard.placement.gather_along(("shard",), shard.local.detach())
+                if (groups := shard.placement.ep) > 1:
+                    values[index] = values[index].chunk(groups)[self._world.index("ep")].clone()
                 if self._partition.places[index][0].zero < 3:
                     self._kept[index] = (shard.version, values[index])
         return values

@@ -29,6 +29,10 @@ class Placement:
     """The places along the pipeline that have the tensor. The ranks elsewhere have no element of it."""
     owner: Owner = ()
     """The rank that has all of it, where it is neither split nor cut."""
+    ep: int = 1
+    """Into how many groups its experts are split. `owned` lies within this rank's."""
+    is_copy: bool = False
+    """Whether an earlier rank of the shard group has the same elements."""
 
     def whole_on(self, owner: Owner) -> "Placement":
         """The same tensor, whole on one rank."""
@@ -44,7 +48,7 @@ class Placement:
         """Whether this rank's part counts in a sum along `axis`. Of several copies, the first does."""
         if axis == "pp":
             return self.world.index("pp") == self.holders[0]
-        return axis in self.axes or self.world.index(axis) == 0
+        return (axis in self.axes and not (self.is_copy and axis == "shard")) or self.world.index(axis) == 0
 
     @cached_property
     def axes(self) -> tuple[Axis, ...]:
@@ -65,12 +69,17 @@ class Placement:
         return self.split.local_shape(self.shape, *self._place) if self.split else self.shape
 
     @cached_property
+    def read_shape(self) -> tuple[int, ...]:
+        """What graphs read: the slice, or this rank's experts in it."""
+        return (self.slice_shape[0] // self.ep, *self.slice_shape[1:]) if self.ep > 1 else self.slice_shape
+
+    @cached_property
     def local_shape(self) -> tuple[int, ...]:
         """The slice's own shape where this rank has all of it, so that optimizers see matrices. Flat otherwise."""
         if not self.is_here:
             return (0,)
-        is_whole = self.owned is None or len(self.owned) == math.prod(self.slice_shape)
-        return self.slice_shape if is_whole else (len(self.owned or ()),)
+        is_whole = self.owned is None or len(self.owned) == math.prod(self.read_shape)
+        return self.read_shape if is_whole else (len(self.owned or ()),)
 
     def within(self, sliced: torch.Tensor) -> torch.Tensor:
         """This rank's part of its slice."""
@@ -78,7 +87,11 @@ class Placement:
             return sliced.new_empty(0)
         if self.owned is None or self.local_shape == self.slice_shape:
             return sliced
-        return sliced.reshape(-1)[self.owned.start : self.owned.stop] if self.owned else sliced.new_empty(0)
+        return (
+            sliced.reshape(-1)[self.owned.start : self.owned.stop].view(self.local_shape)
+            if self.owned
+            else sliced.new_empty(0)
+        )
 
     def take(self, whole: torch.Tensor) -> torch.Tensor:
         """This rank's part of a tensor that broadcasts to `shape`."""
@@ -92,7 +105,7 @@ class Placement:
     def gather_along(self, axes: Sequence[Axis], local: torch.Tensor) -> torch.Tensor:
         """What the ranks along the first few of this tensor's axes have together, on the device."""
         whole = torch.zeros(self.slice_shape, dtype=local.dtype, device=self.world.device)
-        if "pp" not in axes or self.counts("pp"):
+        if ("pp" not in axes or self.counts("pp")) and not self.is_copy:
             self.within(whole).copy_(local)
         for axis in axes:
             if axis == "tp" and self.split:

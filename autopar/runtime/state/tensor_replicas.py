@@ -16,9 +16,9 @@ _BUCKET_BYTES = 2**25
 
 def mean_tangents(world: World, tangents: dict[int, torch.Tensor]) -> dict[int, torch.Tensor]:
     """Those of the mean of the ranks' losses."""
-    means = {index: (tangents[index] / world.mesh.size("tp")).contiguous() for index in sorted(tangents)}
+    means = {index: (tangents[index] / world.mesh.size("team")).contiguous() for index in sorted(tangents)}
     for each in means.values():
-        world.all_reduce(each, "tp")
+        world.all_reduce(each, "team")
     return means
 
 

@@ -98,12 +98,18 @@ class Weights:
         return self._indices[id(parameter)]
 
     def is_cut(self, index: int) -> bool:
-        return index in self.splits or self.partition.places[index][0].bucket.owner is None
+        bucket = self.partition.places[index][0].bucket
+        return index in self.splits or bucket.owner is None or bucket.ep > 1
 
     def _slice(self, index: int) -> Placement:
         parameter, split = self.described[index], self.splits[index].split if index in self.splits else None
         key = (parameter.shape, split and (split, self.world.mesh), self._holders[index], self.world.mesh.size("pp"))
-        return Placement(self.world, parameter.name, parameter.shape, key, split, holders=self._holders[index])
+        placement = Placement(self.world, parameter.name, parameter.shape, key, split, holders=self._holders[index])
+        if index not in self.program.experts:
+            return placement
+        (group, ep), numel = self.world.place("ep"), self.program.parameters[index].numel
+        owned, is_copy = range(group * numel, (group + 1) * numel), self.world.index("expert_shard") > 0
+        return replace(placement, key=(key, self.world.mesh), owned=owned, ep=ep, is_copy=is_copy)
 
     def _is_here(self, segment: Segment) -> bool:
         return self.ownership[segment.bucket.slots[0].parameter].is_here
@@ -112,9 +118,9 @@ class Weights:
         (segment, slot), world, placement = self.partition.places[index], self.world, self._slice(index)
         if not segment.zero:
             return placement
-        owned = segment.bucket.owned(slot, *world.place("shard"))
+        owned = segment.bucket.owned_of_all(slot, *world.place("shard"))
         cuts = segment.bucket.owner if segment.bucket.owner is not None else (slot.start, segment.bucket.numel)
-        return replace(placement, owned=owned, key=(placement.key, world.mesh, cuts))
+        return replace(placement, owned=owned, key=(placement.key, world.mesh, cuts), is_copy=False)
 
     def _span(self, segment: Segment) -> range:
         """The elements of a segment whose masters are stored here."""
@@ -162,7 +168,7 @@ class Weights:
         segment, slot = self.partition.places[index]
         if segment.working_dtype is None:
             return self.local(index)
-        return self._working[id(segment)][slot.start : slot.stop].view(self.ownership[index].slice_shape)
+        return self._working[id(segment)][slot.start : slot.stop].view(self.ownership[index].read_shape)
 
     def stale(self) -> list[int]:
         """The parameters whose working copy may be out of date. An edit of a plain one leaves no trace, so it may."""
@@ -191,6 +197,10 @@ class Weights:
         parameter = self.parameters[index]
         if self.partition.places[index][0].shards_masters:
             return self.local(index)
+        if index in self.program.experts:
+            segment, slot = self.partition.places[index]
+            owned = segment.bucket.owned(slot, *self.world.place("shard"))
+            return self.local(index).view(-1)[owned.start : owned.stop].view(self.ownership[index].local_shape)
         if not parameter.is_contiguous():
             parameter.data = parameter.data.contiguous()
         return self.ownership[index].within(self.local(index).data)
@@ -227,7 +237,7 @@ class Weights:
         """From what each rank stores of a bucket to all of it."""
         transport, flat = Transport(self.world, axis), stored
         if len(stored) != bucket.numel:
-            share = bucket.share(*self.world.place(axis))
+            share = bucket.share(*self.world.place("shard"))
             flat = stored.new_empty(bucket.numel)
             flat[share.start : share.stop] = stored
         with self.world.guard("gathering weights"):
