@@ -36,12 +36,12 @@ def selection(node: fx.Node) -> Rule:
 
 
 def sort(node: fx.Node) -> Rule:
-    if not _routes(node):
+    if not routes(node):
         return aligned(node, [ops.argument(node, "dim") % max(1, len(shape(node.args[0])))])
     return Rule([(node.args[0], ["token"])], [[ROWS], [ROWS]], selected=["token"])
 
 
-def _routes(sort: fx.Node) -> bool:
+def routes(sort: fx.Node) -> bool:
     """Whether it only puts each expert's tokens next to each other, for a grouped product."""
 
     def is_counted(node: fx.Node) -> bool:
@@ -57,7 +57,7 @@ def counts_groups(node: fx.Node) -> bool:
     def only_delimits(each: fx.Node) -> bool:
         if ops.name_of(each) in ("cumsum", "_to_copy"):
             return all(map(only_delimits, each.users))
-        return "grouped_mm" in ops.name_of(each)
+        return "grouped_" in ops.name_of(each)
 
     return ops.name_of(node) in ("histc", "bincount") and all(map(only_delimits, node.users))
 
@@ -84,7 +84,7 @@ def _counts_up(index: fx.Node, size: Any) -> int | None:
 
 def _row_numbers(index: fx.Node) -> tuple[fx.Node, int] | None:
     """If `index` lists positions that `nonzero` or a router's sort found: in which tensor and dimension."""
-    if index.target is operator.getitem and ops.literal(index) == 1 and _routes(ops.operand(index)):
+    if index.target is operator.getitem and ops.literal(index) == 1 and routes(ops.operand(index)):
         return ops.operand(ops.operand(index)), 0
     column = 0
     if ops.name_of(index) == "select":

@@ -15,8 +15,9 @@ from autopar.ir.split import Split
 from autopar.passes.attention.blocks import is_square
 from autopar.passes.attention.finding import Attention, bias_of, find_attentions, is_backward, learned_nodes
 from autopar.passes.context_parallel.methods import splits_by_query
+from autopar.passes.context_parallel.mixtures import local_mixtures
 from autopar.passes.spmd.propagation import Propagation, propagate
-from autopar.passes.spmd.rules import Rules, Sharding
+from autopar.passes.spmd.rules import Rules, Sharding, regrouped
 from autopar.passes.spmd.token_rules import TokenRules
 
 
@@ -46,7 +47,22 @@ def lay_out(program: Program, by_heads: bool, costs: CostModel) -> Propagation:
         given[sink] = Sharding({ops.operand(sink): "partial"}, ("replicated",))
     layouts = propagate(program, "cp", rules, costs, given, converted=converted)
     _refuse_recurrences(program, layouts)
-    return layouts
+    given |= local_mixtures(program, rules, layouts.shardings)
+    return propagate(program, "cp", rules, costs, given, converted=converted | _tangents(program, layouts))
+
+
+def _tangents(program: Program, layouts: Propagation) -> dict[fx.Node, Layout]:
+    """They come whole, and are split like their results."""
+    found: dict[fx.Node, Layout] = {}
+    tangents = program.placeholders("tangent")
+    for result in (each for op in ops.RESULTS for each in program.calls(op)):
+        value, tangent = ops.operand(result), tangents.get(ops.literal(result))
+        split = layouts.shardings[value].outputs[0] if value in layouts.shardings else None
+        if tangent and isinstance(split, Split):
+            is_lazy = result.target is ops.lazy_result
+            if own := regrouped(split, (shape(value)[0], shape(tangent)[-1]), shape(tangent)) if is_lazy else split:
+                found[tangent] = own
+    return found
 
 
 def _upstream(program: Program, rules: Rules, attentions: list[Attention]) -> dict[fx.Node, Sharding]:

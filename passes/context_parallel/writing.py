@@ -2,6 +2,7 @@
 
 import operator
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import fx
@@ -61,9 +62,8 @@ class SequenceGraph(LocalGraph):
         source = ops.operand(node)
         others = fx.map_arg((node.args[1:], node.kwargs), lambda each: self.form(each, "replicated"))
         first = {"positions": (shape(source), tuple(self._own(source)))}
-        self.builder.call(
-            node.target, (self._computed(source), *others[0]), facts(node), {**others[1], **first}, node.name
-        )
+        target: Any = node.target
+        self.builder.call(target, (self._computed(source), *others[0]), facts(node), {**others[1], **first}, node.name)
 
     def _write_in_blocks(self, node: fx.Node, sharding: Sharding) -> bool:
         """A rank's queries are two runs, which only a mask by positions can tell the kernel."""

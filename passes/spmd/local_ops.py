@@ -71,6 +71,13 @@ def _with_whole_shape(site: _Site) -> Call:
     return site.node.target, (site.args[0], tuple(site.value.shape), *site.args[2:])
 
 
+def _filled(site: _Site) -> Call:
+    """A new tensor, whose sizes follow the tensor that it is made like, if there is one."""
+    name = ops.name_of(site.node)
+    sizes, position = site.value.shape[0] if name == "arange" else list(site.value.shape), int(name.startswith("new_"))
+    return site.node.target, (*site.args[:position], sizes, *site.args[position + 1 :])
+
+
 def _mean(site: _Site) -> Call | None:
     sizes, dims = shape(site.described), ops.argument(site.node, "dim")
     if dims and site.split.dim not in (each % len(sizes) for each in dims):
@@ -107,6 +114,8 @@ _DESCRIBING_RESULT: _Rewrites = {
     "expand": _to_local_shape(aten.expand.default),
     "slice_backward": _slice_backward,
     "select_backward": _select_backward,
+    **dict.fromkeys(("arange", "empty", "zeros", "ones", "full"), _filled),
+    **dict.fromkeys(("new_empty", "new_zeros", "new_ones", "new_full"), _filled),
     **dict.fromkeys(("start_all_gather", "pad"), _with_whole_shape),
     "embedding_dense_backward": _by_span(split_kernels.split_embedding_backward, 0),
     **dict.fromkeys(ops.NLL_LOSS_BACKWARDS, _by_span(split_kernels.split_nll_loss_backward, 1)),

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import autopar
+from autopar.errors import StrategyError
 from autopar.ir.op_table import flops
 from autopar.ir.split import Split
 from autopar.passes import context_parallel
@@ -140,7 +141,7 @@ class Recurrent(nn.Module):
 
 def refusals():
     for attends, message in ((False, "no attention.*Use cp=1"), (True, "cell.*position by position. Use cp=1")):
-        with pytest.raises(autopar.StrategyError, match=message):
+        with pytest.raises(StrategyError, match=message):
             autopar.compile(Recurrent(attends), {"cp": 2}, example_inputs=torch.randn(3, 6, 8))
     model = autopar.compile(ZOO["llama"].model(), {"cp": 2}, example_inputs=ZOO["llama"].batch())
     assert (model.dp_rank, model.dp_size) == (0, 1)

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import autopar
+from autopar.errors import StrategyError
 from autopar.ir import ops
 from autopar.ir.facts import facts
 from autopar.kernels.experts import GROUPED_PRODUCT
@@ -189,9 +190,9 @@ def refusals():
     dense, mixed = ZOO["llama"], Workload(partial(mixture, "Mixtral", num_local_experts=3), tokens, dtype=None)
     cases = [(dense, 2, "found no experts"), (mixed, 2, "the 3 experts.*use ep=1"), (dense, 4, "Use ep=1, 2")]
     for each, ep, message in cases:
-        with pytest.raises(autopar.StrategyError, match=message):
+        with pytest.raises(StrategyError, match=message):
             autopar.compile(each.model(), {"ep": ep}, example_inputs=each.batch())
-    with pytest.raises(autopar.StrategyError, match="example_inputs"):
+    with pytest.raises(StrategyError, match="example_inputs"):
         autopar.compile(nn.Linear(2, 2), {"ep": 2})
 
 
