@@ -21,7 +21,7 @@ from torch.distributed.tensor.parallel import (
     parallelize_module,
 )
 from torch.nn.parallel import DistributedDataParallel
-from workload import LEARNING_RATE, Batch, Workload, build_optimizer
+from workload import LEARNING_RATE, Batch, Mixture, Workload, build_optimizer
 
 
 @dataclass
@@ -183,6 +183,10 @@ class Contender:
 
     def takes(self, workload: Workload) -> bool:
         """Those that have no use for the stock `clip_grad_norm_` sit out the workloads that clip."""
+        if self.name == "autopar-ep" or isinstance(workload.model, Mixture):
+            return isinstance(workload.model, Mixture) and not self.tensor_parallel
+        if self.name == "autopar-skip":
+            return bool(workload.lengths)
         return not workload.clips or (self.package in ("torch", "autopar") and not self.tensor_parallel)
 
     @property
@@ -193,7 +197,9 @@ class Contender:
 def ours(name: str, title: str, rivals: tuple[str, ...] = (), **strategy: Any) -> Contender:
     is_split = "tp" in strategy
     prepare = partial(with_autopar, **strategy)
-    return Contender(name, title, prepare, "autopar", rivals, tensor_parallel=is_split, needs_example=is_split)
+    return Contender(
+        name, title, prepare, "autopar", rivals, tensor_parallel=is_split, needs_example=is_split or "ep" in strategy
+    )
 
 
 # Its ranks never average their gradients, so it is the floor for time and its loss is its own.
@@ -220,6 +226,7 @@ CONTENDERS = {
             zero=2,
         ),
         ours("autopar-skip", "autopar stage 2, skip_padding", ("ddp", "fsdp2"), zero=2, skip_padding=True),
+        ours("autopar-ep", "autopar stage 2, ep=2", ("ddp", "fsdp2"), zero=2, ep=2),
         ours("autopar-3", "autopar stage 3", ("fsdp2-reshard", "deepspeed-3"), zero=3),
         ours("autopar-eager", "autopar stage 3, eager", ("fsdp2-reshard", "autopar-3"), zero=3, capture="eager"),
         ours("autopar-inductor", "autopar stage 2 with Inductor", ("ddp-compile",), zero=2, compiler="inductor"),

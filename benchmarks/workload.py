@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import LlamaConfig, LlamaForCausalLM, Qwen3MoeConfig, Qwen3MoeForCausalLM
 
 VOCABULARY = 8192
 LEARNING_RATE = 1e-4
@@ -58,8 +58,20 @@ class Llama:
 
 
 @dataclass(frozen=True)
+class Mixture:
+    vocabulary: int = 2048
+    lora_rank = 0
+
+    def build(self) -> Qwen3MoeForCausalLM:
+        torch.manual_seed(0)
+        experts = {"num_experts": 32, "moe_intermediate_size": 256, "num_experts_per_tok": 2}
+        sizes = {"num_hidden_layers": 4, "hidden_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2}
+        return Qwen3MoeForCausalLM(Qwen3MoeConfig(**experts, **sizes, vocab_size=self.vocabulary, use_cache=False))
+
+
+@dataclass(frozen=True)
 class Workload:
-    model: Llama
+    model: Llama | Mixture
     shape: Shape
     has_mask: bool = False
     """Whether the batch has a tokenizer's mask, all ones."""
@@ -75,6 +87,7 @@ class Workload:
             "padding": self.lengths,
             "packing": self.documents,
             "clipping": self.clips,
+            "experts": isinstance(self.model, Mixture),
             "LoRA": self.model.lora_rank,
         }
         named = " and ".join(note for note, applies in notes.items() if applies)
@@ -108,6 +121,7 @@ WORKLOADS = {
         documents=(1100, 300, 700, 150, 900, 446, 500),
         clips=True,
     ),
+    "experts": Workload(Mixture(), Shape(2, 128)),
     "host-bound": Workload(
         Llama(layers=32, hidden=32, mlp=96, heads=4, vocabulary=64, use_cache=False), Shape(1, 8), clips=True
     ),

@@ -6,7 +6,14 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import LlamaConfig, LlamaForCausalLM, T5Config, T5ForConditionalGeneration
+from transformers import (
+    LlamaConfig,
+    LlamaForCausalLM,
+    MixtralConfig,
+    MixtralForCausalLM,
+    T5Config,
+    T5ForConditionalGeneration,
+)
 
 VOCABULARY = 512
 HEADS = 4
@@ -39,6 +46,20 @@ def llama(width: int, dropout: float, key_heads: int = HEADS // 2) -> nn.Module:
 
 def ungrouped_llama(width: int, dropout: float) -> nn.Module:
     return llama(width, dropout, HEADS)
+
+
+def mixtral(width: int, dropout: float) -> nn.Module:
+    sizes = {"hidden_size": width, "intermediate_size": width, "num_attention_heads": HEADS, "num_key_value_heads": 2}
+    options = {"num_hidden_layers": 2, "num_local_experts": 4, "initializer_range": width**-0.5}
+    # Torch's grouped product has no float64 kernel, which the reference needs.
+    model = MixtralForCausalLM(MixtralConfig(**sizes, **options, vocab_size=VOCABULARY, attention_dropout=dropout))
+    model.register_forward_pre_hook(_loop_over_experts_in_float64)
+    return model
+
+
+def _loop_over_experts_in_float64(model: Any, arguments: Any) -> None:
+    if model.dtype is torch.float64:
+        model.set_experts_implementation("eager")
 
 
 def t5(width: int, dropout: float) -> nn.Module:

@@ -99,7 +99,9 @@ STRATEGIES = {
 @pytest.mark.parametrize("name", sweep(STRATEGIES, []))
 def test_it_composes(ranks, name):
     size, strategy = STRATEGIES[name]
-    ranks.run(size, check_training, workload("Qwen3Moe", padded_tokens), strategy | {"ep": 2}, unequal_batches)
+    ranks.run(
+        size, check_training, workload("Qwen3Moe", padded_tokens), strategy | {"ep": 2}, unequal_batches, deadline=400
+    )
 
 
 @pytest.mark.wide

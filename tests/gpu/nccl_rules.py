@@ -44,9 +44,10 @@ _COLLECTIVES = {
     "all_gather_into_tensor": "all_gather",
     "reduce_scatter_single": "reduce_scatter",
     "reduce_scatter_tensor": "reduce_scatter",
+    "all_to_all_single": "all_to_all",
 }
 """By its name in `torch.distributed`, a collective's kind."""
-_UNCHECKED = ("send", "recv", "gather", "scatter", "all_gather", "reduce_scatter", "all_to_all", "all_to_all_single")
+_UNCHECKED = ("send", "recv", "gather", "scatter", "all_gather", "reduce_scatter", "all_to_all")
 
 
 class BrokenRule(AssertionError):
@@ -153,6 +154,8 @@ class Rules:
         tensors = [each for each in arguments.values() if isinstance(each, torch.Tensor)]
         whole, root = max(tensors, key=torch.numel), arguments.get("src", arguments.get("dst"))
         label = f"{kind}({whole.numel()} x {whole.dtype}, root {root}, {reduction})"
+        if kind == "all_to_all":
+            label = f"{kind}(rows of {list(whole.shape[1:])} x {whole.dtype})"
         if reduction in _BITWISE:
             raise BrokenRule(f"{label}: NCCL has no bitwise reductions.")
         is_root = root == dist.get_rank()
@@ -165,6 +168,11 @@ class Rules:
             gloo.all_gather(labels, _encoded(label), group)
             for rank, theirs in zip(ranks, labels, strict=True):
                 _require_same(label, rank, theirs)
+            if kind == "all_to_all":
+                sent = torch.tensor(arguments["input_split_sizes"])
+                gloo.all_to_all_single(arriving := torch.empty_like(sent), sent, group=group)
+                if arriving.tolist() != list(arguments["output_split_sizes"]):
+                    raise BrokenRule(f"{label}: the ranks send {arriving.tolist()} rows, which are not those expected.")
             function(**copied | {"async_op": False})
 
         self._used.add(group)

@@ -1,14 +1,19 @@
 """Training over the collectives that are emitted for NCCL, under NCCL's rules, against the reference."""
 
 from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 
+from autopar.passes import context_parallel
+from autopar.passes.context_parallel.methods import BY_HEADS
 from tests.checkpoint import test_resume
+from tests.contract import test_experts
 from tests.gpu.nccl_rules import nccl_rules
 from tests.module.test_pipeline import Skipping, pipelined
 from tests.support.marks import sweep
 from tests.support.reference import check_training, sgd
+from tests.support.zoo import padded_tokens
 
 
 def accumulate(run):
@@ -67,6 +72,31 @@ def test_pipelines_with_tied_weights(ranks, schedule, pp, zero):
 def test_all_three_axes(ranks, zero):
     strategy = {"pp": 2, "tp": 2, "zero": zero, "sequence_parallel": True, "micro_batches": 2, "recompute": "full"}
     check(ranks, 8, {"send", "receive", "reduce_scatter"}, "nanogpt", strategy, pipelined)
+
+
+AXES = {
+    "ep": (4, {"ep": 2, "zero": 3, "recompute": "full"}, {"all_to_all", "reduce_scatter"}),
+    "cp": (4, {"cp": 4, "zero": 1}, {"all_to_all"}),
+    "all": (
+        8,
+        {"ep": 2, "cp": 2, "pp": 2, "zero": 2, "micro_batches": 3, "schedule": "zero_bubble"},
+        {"all_to_all", "send"},
+    ),
+}
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("name", AXES)
+def test_experts_context_and_zero_bubble(ranks, name):
+    size, strategy, expected = AXES[name]
+    mixture = test_experts.workload("Mixtral", padded_tokens)
+    for kinds in ranks.run(size, by_heads, mixture, strategy, test_experts.unequal_batches, deadline=400):
+        assert expected <= kinds
+
+
+def by_heads(*args):
+    with mock.patch.object(context_parallel, "choose_method", lambda *_: BY_HEADS):
+        return kinds_of_calls(*args)
 
 
 MOVES = [("tp zero1 even", "pp zero2"), ("pp zero2", "zero3"), ("hybrid", "tp"), ("disk", "zero2 even")]

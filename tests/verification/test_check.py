@@ -42,6 +42,22 @@ def test_tensor_and_sequence_parallel_zero_3_agree_with_dropout_pinned(ranks, na
     assert "not checked" not in str(report)
 
 
+AXES = {
+    "ep": Strategy(ep=2, zero=3),
+    "cp": Strategy(cp=2, tp=2, skip_padding=True),
+    "zero_bubble": Strategy(pp=2, ep=2, zero=1, schedule="zero_bubble", micro_batches=2),
+}
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("name", AXES)
+def test_experts_context_and_zero_bubble_agree(ranks, name):
+    report = ranks.run(4, check, ZOO["llama" if name == "cp" else "mixtral"], AXES[name], deadline=300)[0]
+    assert report.ok, report
+    changed = {"ep": "expert_parallel", "cp": "context_parallel"}.get(name, name)
+    assert "gradients" in next(line for line in str(report).splitlines()[1:] if changed in line)
+
+
 def scale(target, module, only_rank, graph_module, facts):
     graph = graph_module.graph
     node = next(each for each in facts if each.target == getattr(aten, target).default and facts[each].module == module)

@@ -7,6 +7,8 @@ PARTS = {
     "zero": ranks.zero_checks,
     "tp": ranks.tp_checks,
     "pp": ranks.pp_checks,
+    "ep": ranks.ep_checks,
+    "cp": ranks.cp_checks,
     "mesh": ranks.mesh_checks,
     "attention": attention.checks,
     "skipping": skipping.checks,

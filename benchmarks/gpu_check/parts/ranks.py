@@ -2,11 +2,16 @@
 
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 
+from autopar.passes import context_parallel
+from autopar.passes.context_parallel.methods import BY_HEADS, GATHERED
+from autopar.strategy import SCHEDULES
 from benchmarks.gpu_check import models
 from benchmarks.gpu_check.checks import Check, Figures, Run, require
 from benchmarks.gpu_check.comparison import (
@@ -104,15 +109,41 @@ def tp_checks(machine: Machine) -> list[Check]:
 
 
 def pp_checks(machine: Machine) -> list[Check]:
-    two = {name: matching(PP | {"schedule": name}, inputs=models.padded) for name in ("1f1b", "gpipe", "interleaved")}
+    two = {name: matching(PP | {"schedule": name}, inputs=models.padded) for name in SCHEDULES}
     two |= {"resuming tp as pp": matching(TP, resumed_as=PP), "T5": matching(PP, models.t5, models.source_and_target)}
     return on_ranks(machine, 2, two)
+
+
+def ep_checks(machine: Machine) -> list[Check]:
+    two = {
+        "Mixtral, padded": matching({"ep": 2}, models.mixtral, models.padded),
+        "stage 3, recompute": matching(STAGES[3] | {"ep": 2, "recompute": "full"}, models.mixtral),
+        "bf16": matching({"ep": 2} | BF16, models.mixtral),
+        "resuming without ep": matching({"ep": 2}, models.mixtral, optimizer=fused_adamw, resumed_as=STAGES[2]),
+    }
+    return on_ranks(machine, 2, two)
+
+
+def with_method(method: str, trial: Trial, device: torch.device) -> Figures:
+    with mock.patch.object(context_parallel, "choose_method", lambda *_: method):
+        return matches_reference(trial, device)
+
+
+def cp_checks(machine: Machine) -> list[Check]:
+    trials = {
+        "causal, bf16": Trial({"cp": 2} | BF16, lengths=(137, 140, 121)),
+        "padded": Trial({"cp": 2}, inputs=models.padded),
+        "T5": Trial({"cp": 2}, models.t5, models.source_and_target),
+    }
+    cases = product((BY_HEADS, GATHERED), trials)
+    return on_ranks(machine, 2, {f"{how}: {name}": partial(with_method, how, trials[name]) for how, name in cases})
 
 
 def mesh_checks(machine: Machine) -> list[Check]:
     four = {
         "dp and tp": matching(STAGES[2] | SEQUENCE),
         "dp and pp": matching(STAGES[1] | PP),
+        "ep and cp": matching(STAGES[3] | {"ep": 2, "cp": 2}, models.mixtral),
         "tp and pp": matching(SEQUENCE | PP),
         "stage 3 in groups of two": matching(STAGES[3] | {"shard_size": 2}),
     }
