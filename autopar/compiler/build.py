@@ -168,16 +168,18 @@ def _placement(model: nn.Module, resolution: Resolution, world: World) -> Progra
 
 
 def _on_mesh(strategy: Strategy, mesh: DeviceMesh | None) -> Strategy:
-    if mesh is None or (mesh.ndim == 1 and mesh.mesh_dim_names not in (("tp",), ("pp",))):
+    if mesh is None or (mesh.ndim == 1 and mesh.mesh_dim_names not in (("tp",), ("cp",), ("pp",))):
         return strategy
-    given = mesh.mesh_dim_names or USER_AXES[-mesh.ndim :]
+    given = mesh.mesh_dim_names or ("pp", "dp", "tp")[-mesh.ndim :]
     names = [name if name in USER_AXES else "dp" for name in given]
     degrees: dict[str, Any] = {name: size for name, size in zip(names, mesh.shape, strict=True) if name != "dp"}
-    if names != [name for name in USER_AXES if name in names] or any(
-        getattr(strategy, name) not in (1, degrees.get(name)) for name in ("pp", "tp")
+    if (
+        names != [name for name in USER_AXES if name in names]
+        or any(getattr(strategy, name) not in (1, degrees.get(name)) for name in ("pp", "tp"))
+        or strategy.cp not in (1, degrees.get("cp", strategy.cp))
     ):
         raise StrategyError(
-            f"The dimensions of {mesh} must be named 'pp', 'dp' and 'tp', in that order, and have the strategy's "
+            f"The dimensions of {mesh} must be named 'pp', 'dp', 'cp' and 'tp', in that order, and have the strategy's "
             "sizes. Leave out those that you do not use."
         )
     return replace(strategy, **degrees)

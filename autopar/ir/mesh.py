@@ -10,8 +10,8 @@ AXES: tuple[Axis, ...] = ("pp", "replica", "shard", "tp")
 """From the outermost to the one along which ranks are neighbours. State is sharded along `shard`."""
 PRODUCTS: dict[Axis, tuple[Axis, ...]] = {"dp": ("replica", "shard"), "stage": AXES[1:]}
 """Runs of axes that serve as one. `stage` is the ranks that run the same stages of a pipeline."""
-USER_AXES: tuple[Axis, ...] = ("pp", "dp", "tp")
-"""Those of a `DeviceMesh`."""
+USER_AXES: dict[str, Axis] = {"pp": "pp", "dp": "batch", "cp": "cp", "tp": "tp"}
+"""By their names in a `Strategy` and in a `DeviceMesh`."""
 SPLITTING_AXES: tuple[Axis, ...] = ("tp", "cp", "ep")
 """Those whose ranks divide a graph's tensors among them."""
 

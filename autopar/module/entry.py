@@ -49,9 +49,9 @@ def compile(
 def _device_mesh(world: World) -> DeviceMesh | None:
     if not dist.is_initialized():
         return None
-    axes = tuple(axis for axis in USER_AXES if world.mesh.size(axis) > 1)
+    axes = {name: axis for name, axis in USER_AXES.items() if world.mesh.size(axis) > 1}
+    groups, names = list(map(world.group, axes.values())) or [dist.group.WORLD], tuple(axes) or ("dp",)
     if len(axes) > 1:
-        grid = torch.tensor(world.members).view([world.mesh.size(axis) for axis in axes])
-        return DeviceMesh.from_group(list(map(world.group, axes)), world.device.type, grid, mesh_dim_names=axes)
-    group = world.group(axes[0]) if axes else dist.group.WORLD
-    return DeviceMesh.from_group(group, world.device.type, mesh_dim_names=axes or ("dp",))  # type: ignore[arg-type]
+        grid = torch.tensor(world.members).view(list(map(world.mesh.size, axes.values())))
+        return DeviceMesh.from_group(groups, world.device.type, grid, mesh_dim_names=names)
+    return DeviceMesh.from_group(groups[0], world.device.type, mesh_dim_names=names)

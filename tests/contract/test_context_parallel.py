@@ -144,7 +144,7 @@ def refusals():
         with pytest.raises(StrategyError, match=message):
             autopar.compile(Recurrent(attends), {"cp": 2}, example_inputs=torch.randn(3, 6, 8))
     model = autopar.compile(ZOO["llama"].model(), {"cp": 2}, example_inputs=ZOO["llama"].batch())
-    assert (model.dp_rank, model.dp_size) == (0, 1)
+    assert (model.dp_rank, model.dp_size) == (0, 1) and model.mesh.mesh_dim_names == ("cp",)
     with pytest.raises(autopar.AutoparError, match=r"context-parallel ranks.*different batches"):
         model(**ZOO["llama"].batch(torch.distributed.get_rank()))
 

@@ -11,7 +11,7 @@ from autopar.ir.mesh import AXES, Axis, Mesh
 from autopar.runtime.comm import groups
 from autopar.runtime.comm.hosts import Hosts
 
-_GROUP_AXES: tuple[Axis, ...] = ("dp", *AXES, "cp", "team", "ep", "expert_shard")
+_GROUP_AXES: tuple[Axis, ...] = ("dp", *AXES, "batch", "cp", "team", "ep", "expert_shard")
 _SMALL_BYTES = 2**16
 """Up to this size a pair of ranks swaps its terms. Gloo's all-reduce takes several turns between threads."""
 
@@ -46,7 +46,7 @@ class World(Hosts):
                 distinct = dict.fromkeys(mesh.group(axis, rank) for rank in range(self.size))
                 teams = [[self.members[i] for i in team] for team in distinct]
                 self._groups[axis] = self._new_group(teams, "data")
-                if self.backend == "gloo" and axis not in ("dp", "pp", "team"):
+                if self.backend == "gloo" and axis not in ("dp", "batch", "pp", "team"):
                     self._downward[axis] = self._new_group(teams, "downward")
 
     def warm_up(self) -> None:
