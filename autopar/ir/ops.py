@@ -62,7 +62,9 @@ write_gradient = _op(
     "write_gradient", "(flat, value, parameter): add this rank's share of the mean to its slot.", EFFECTS
 )
 write_product = _op(
-    "write_product", "(flat, left, right, flip, parameter): the same for `left @ right`, in place.", EFFECTS
+    "write_product",
+    "(flat, left, right, flip, parameter): the same for `left @ right`, in place; grouped with `offsets`.",
+    EFFECTS,
 )
 adopt_gradient = _op(
     "adopt_gradient", "(value, bucket, parameter): open a bucket of one gradient in its own storage.", EFFECTS

@@ -85,7 +85,8 @@ def stored_bytes(node: fx.Node) -> Size:
 
 def written_product_bytes(node: fx.Node) -> Size:
     left, right = (facts(ops.operand(node, position)).value for position in (1, 2))
-    return left.nbytes + right.nbytes + left.shape[0] * right.shape[1] * left.dtype.itemsize
+    groups = shape(node.kwargs["offsets"])[0] if node.kwargs else 1
+    return left.nbytes + right.nbytes + groups * left.shape[0] * right.shape[1] * left.dtype.itemsize
 
 
 def chunked_loss_bytes(node: fx.Node) -> Size:

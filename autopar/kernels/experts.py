@@ -45,6 +45,15 @@ grouped_product.register_fake(_empty_product)
 GROUPED_PRODUCT = torch.ops.autopar.grouped_product.default
 
 
+def add_products(target: Tensor, left: Tensor, right: Tensor, offsets: Tensor, beta: int, alpha: float) -> None:
+    """Like `addmm_`, with the grouped product of two matrices."""
+    if _has_kernel(left, right):
+        (target if beta else target.zero_()).add_(grouped_mm(left, right, offsets.int()), alpha=alpha)
+        return
+    for matrix, (start, stop) in zip(target, pairwise([0, *offsets.tolist()]), strict=True):
+        matrix.addmm_(left[:, start:stop], right[start:stop], beta=beta, alpha=alpha)
+
+
 def arrivals(counts: Tensor, rank: int, device: torch.device) -> tuple[Tensor, ...]:
     """`counts` has the rows that each rank has for each expert. They arrive rank by rank.
 

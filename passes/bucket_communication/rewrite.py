@@ -8,10 +8,11 @@ import torch
 from torch import fx
 
 from autopar.ir import ops
-from autopar.ir.facts import Facts, Layout, Phase, TensorType, facts
+from autopar.ir.facts import Facts, Layout, Phase, TensorType, facts, shape
 from autopar.ir.program import Builder, Program
 from autopar.ir.sharding import Bucket, Schedule
 from autopar.kernels import split as split_kernels
+from autopar.kernels.experts import GROUPED_PRODUCT
 from autopar.passes.bucket_communication.placement import Action, Timing, exchanged_buckets
 
 aten = torch.ops.aten
@@ -34,6 +35,10 @@ def _is_fresh(node: fx.Node) -> bool:
         getattr(maker.target, "namespace", None) == "aten" or maker.target is split_kernels.split_embedding_backward
     )
     return allocates and not ops.is_view(maker) and facts(node).phase == "backward" and len(node.users) == 1
+
+
+def _swaps_last_two(node: fx.Node) -> bool:
+    return node.target is aten.t.default or (node.target is aten.transpose.int and set(node.args[1:]) == {-2, -1})
 
 
 class _Writer:
@@ -123,20 +128,20 @@ class _Writer:
     def _write_gradient(self, sink: fx.Node) -> None:
         parameter = ops.literal(sink)
         index = self.gradient_bucket[parameter]
-        source, flip = ops.operand(sink), False
-        bucket = self.schedule.gradients[index]
-        if _is_fresh(source) and source.target is not aten.mm.default and facts(source).value.numel == bucket.numel:
-            arguments = (self._lookup(source), index, parameter)
-            self.gradients[index] = self.builder.call(ops.adopt_gradient, arguments, self._open_facts(bucket))
-            return
-        flat = self._opened(index)
-        while source.target is aten.t.default and len(source.users) == 1:
-            source, flip = ops.operand(source), not flip
-        if source.target is aten.mm.default and len(source.users) == 1:
-            factors = (self._lookup(ops.operand(source, position)) for position in (0, 1))
-            self.builder.call(ops.write_product, (flat, *factors, flip, parameter), facts(sink))
+        source = product = ops.operand(sink)
+        bucket, flip = self.schedule.gradients[index], False
+        while _swaps_last_two(product) and len(product.users) == 1:
+            product, flip = ops.operand(product), not flip
+        is_grouped = product.target is GROUPED_PRODUCT and len(shape(product)) == 3
+        if (product.target is aten.mm.default or is_grouped) and len(product.users) == 1:
+            left, right, *offsets = map(self._lookup, product.args)  # type: ignore[arg-type]
+            arguments = (self._opened(index), left, right, flip, parameter)
+            self.builder.call(ops.write_product, arguments, facts(sink), {"offsets": offsets[0]} if offsets else None)
+        elif _is_fresh(source) and facts(source).value.numel == bucket.numel:
+            adopted = (self._lookup(source), index, parameter)
+            self.gradients[index] = self.builder.call(ops.adopt_gradient, adopted, self._open_facts(bucket))
         else:
-            self.builder.call(ops.write_gradient, (flat, self._lookup(ops.operand(sink)), parameter), facts(sink))
+            self.builder.call(ops.write_gradient, (self._opened(index), self._lookup(source), parameter), facts(sink))
 
     def _reduce(self, index: int) -> None:
         flat, bucket = self._opened(index), self.schedule.gradients[index]

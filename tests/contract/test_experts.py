@@ -140,7 +140,7 @@ def described():
     model = compiled("DeepseekV3", {"ep": 2, "zero": 0})
     model(**workload("DeepseekV3").batch(model.dp_rank)).loss.backward()
     experts = model.model.layers[0].mlp.experts.down_proj
-    assert experts.shard.local.numel() == experts.numel() // 2
+    assert experts.shard.local.untyped_storage().nbytes() == experts.nbytes // 2
     line = next(each for each in model.explain().splitlines() if "layers.0.mlp.experts: " in each)
     assert sum(map(int, line.split(": ")[1].split())) == 2 * 3 * 7 * 2
     nodes = list(model._engine.explanation.outcomes[-1].program.nodes)

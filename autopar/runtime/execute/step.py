@@ -187,9 +187,15 @@ class Step(Paging):
         opened.write(parameter, value)
 
     def write_product(
-        self, opened: OpenBucket, left: torch.Tensor, right: torch.Tensor, flip: bool, parameter: int
+        self,
+        opened: OpenBucket,
+        left: torch.Tensor,
+        right: torch.Tensor,
+        flip: bool,
+        parameter: int,
+        offsets: Any = None,
     ) -> None:
-        opened.write_product(parameter, *((right.t(), left.t()) if flip else (left, right)))
+        opened.write_product(parameter, *((right.t(), left.t()) if flip else (left, right)), offsets)
 
     def start_reduce(self, opened: OpenBucket, index: int, axis: Axis) -> Transfer:
         transport, flat, owner = Transport(self.world, axis), opened.sealed(), self.schedule.gradients[index].owner

@@ -13,6 +13,7 @@ import torch
 
 from autopar.errors import AutoparError
 from autopar.ir.sharding import Bucket, Slot, view_at
+from autopar.kernels.experts import add_products
 from autopar.runtime.offload.store import Store
 from autopar.runtime.state.sharded_tensor import Shard, ShardedTensor, local_part
 from autopar.runtime.state.weights import Weights
@@ -41,9 +42,18 @@ class OpenBucket:
         else:
             target.add_(value, alpha=self._scale)
 
-    def write_product(self, parameter: int, left: torch.Tensor, right: torch.Tensor) -> None:
-        target = view_at(self.flat, self._slots[parameter].start, (left.size(0), right.size(1)))
-        target.addmm_(left, right, beta=0 if parameter in self.empty else 1, alpha=self._scale)
+    def write_product(
+        self, parameter: int, left: torch.Tensor, right: torch.Tensor, offsets: torch.Tensor | None
+    ) -> None:
+        start, shape, beta = (
+            self._slots[parameter].start,
+            (left.size(0), right.size(1)),
+            int(parameter not in self.empty),
+        )
+        if offsets is None:
+            view_at(self.flat, start, shape).addmm_(left, right, beta=beta, alpha=self._scale)
+        else:
+            add_products(view_at(self.flat, start, (len(offsets), *shape)), left, right, offsets, beta, self._scale)
         self.empty.discard(parameter)
 
     def sealed(self) -> torch.Tensor:

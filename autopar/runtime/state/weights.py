@@ -143,6 +143,8 @@ class Weights:
         original.grad = None
         if segment.zero or segment.offload:
             local = self._home(slot.parameter).view(local.shape).copy_(local)
+        elif placement.ep > 1:
+            local = local.clone()  # A view would keep all the experts.
         if not placement.axes and not original.is_meta:
             original.data = local
             return original
