@@ -16,14 +16,15 @@ _NEGLIGIBLE_BYTES = 2**20
 _LARGEST_BYTES = 2**30
 
 
-def candidate_sizes(program: Program, strategy: Strategy) -> list[int]:
+def candidate_sizes(program: Program, strategy: Strategy, cuts: bool = False) -> list[int]:
+    """Where the size `cuts` the tensors, per-rank optimizer files depend on it."""
     if strategy.bucket_mb != "auto":
         return [int(strategy.bucket_mb * 2**20)]
     travelling = sum(
         each.nbytes for each in program.parameters if each.trainable or setting(strategy, "zero", each.name)[0] == 3
     )
     largest = min(_LARGEST_BYTES, travelling // (_FEWEST_BUCKETS if program.mesh.size("shard") > 1 else 1))
-    if all(setting(strategy, "zero", each.name)[0] != 3 for each in program.parameters):
+    if not cuts and all(setting(strategy, "zero", each.name)[0] != 3 for each in program.parameters):
         largest = max(largest, min(_NEGLIGIBLE_BYTES, travelling // 3))
     if program.repeats:
         # A bucket of several blocks would have no place in a graph where one stands for them all.

@@ -128,7 +128,7 @@ def _even(program: Program, context: Context) -> Partition:
         gathers = {Collective("all_gather", "shard", nbytes): count for nbytes, count in calls.items()}
         return sum(2 * count * context.costs.collective_seconds(call, program) for call, count in gathers.items())
 
-    sizes = candidate_sizes(program, context.strategy)
+    sizes = candidate_sizes(program, context.strategy, cuts=True)
     limit = context.choose(
         "bucket size", {each: seconds(each) for each in sizes}, {each: format_bytes(each) for each in sizes}
     )

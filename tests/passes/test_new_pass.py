@@ -24,5 +24,5 @@ def test_declaring_a_pass_puts_it_in_its_place():
     with mock.patch.dict(DECLARED):
         exec(re.search(r"## Adding a pass.*?```python\n(.*?)```", MANUAL.read_text(), re.S)[1], {})
         outcomes = replace(resolved(program, 2, zero=2), order=in_order(DECLARED.values())).run_passes(program, 0)
-    assert [each.name for each in outcomes[:3]] == ["capture", "drop_unit_scales", "precision"]
+    assert [each.name for each in outcomes[:3]] == ["capture", "drop_unit_scales", "grouped_products"]
     assert [len(each.program.calls(torch.ops.aten.mul.Tensor)) for each in outcomes[:2]] == [2, 0]

@@ -71,7 +71,10 @@ def test_facts_are_read_only_and_describe_the_node():
     outcomes_with(Pass("look", "capture", lambda _, known: seen.extend(known[n] for n in known if n.name == "addmm")))
     first = seen[-1]
     assert (first.module, first.phase, first.dtype) == ("first", "forward", torch.float64)
-    assert (str(first.shape), dict(first.layout)) == ("(batch*seq, 20)", {"dp": "split", "tp": "replicated"})
+    assert (str(first.shape), dict(first.layout)) == (
+        "(batch*seq, 20)",
+        {"dp": "split"} | dict.fromkeys(("tp", "cp", "ep"), "replicated"),
+    )
     assert "zoo.py:" in first.source
     with pytest.raises(AttributeError):
         first.module = "other"

@@ -70,7 +70,7 @@ class World(Hosts):
             self._hear_of_failures(axis)
             with self.guard("in an all-reduce"):
                 others = [each for each in self.peers(axis) if each != self.rank]
-                is_small_sum = op is dist.ReduceOp.SUM and tensor.is_cpu and tensor.nbytes <= _SMALL_BYTES
+                is_small_sum = op is dist.ReduceOp.SUM and self.backend == "gloo" and tensor.nbytes <= _SMALL_BYTES
                 if is_small_sum and len(others) == 1 and tensor.is_contiguous() and not self.is_rehearsal:
                     tensor += self._swap_tensors(tensor, others[0], others[0])
                 else:
