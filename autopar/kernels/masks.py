@@ -17,7 +17,7 @@ from autopar.ir.work import tile_rows
 aten = torch.ops.aten
 FEWEST_ROWS = 16
 """A shorter run of queries is no block of its own."""
-NEGLIGIBLE = 1e4
+NEGLIGIBLE = 9e3
 """A key whose bias is this far below another one's gets a weight of exactly zero."""
 
 
@@ -90,7 +90,7 @@ def _tiles(formula: str, operands: Sequence[Tensor], shape: Sequence[int]) -> It
     """The index of some queries among (samples, queries), and their mask for all keys."""
     samples, queries, keys = shape
     rows = tile_rows(all(each.is_cpu for each in operands))
-    together = max(1, rows // queries)
+    together = max(1, rows // max(1, queries))
     for sample in range(0, samples, together):
         for start in range(0, queries, rows):
             where = slice(sample, sample + together), slice(start, start + rows)
@@ -114,24 +114,27 @@ def _device(operands: Sequence[Tensor]) -> torch.device:
 
 
 @torch.library.custom_op("autopar::visible_keys", mutates_args=())
-def visible_keys(formula: str, operands: Sequence[Tensor], shape: Sequence[int]) -> tuple[Tensor, Tensor]:
+def visible_keys(formula: str, operands: Sequence[Tensor], shape: Sequence[int], is_own: bool) -> tuple[Tensor, Tensor]:
     """Per sample, the keys that some query sees, and the queries whose keys are all hidden by a finite bias.
 
-    Such a query takes the mean of all values, and is left out of the first result.
+    Such a query takes the mean of all values, and is left out of the first result. Where the keys are the
+    queries' own positions, any padded query counts as one, since a causality that the mask lacks may make it so.
     """
-    seen, blind = _no_keys(formula, operands, shape)
+    seen, blind = _no_keys(formula, operands, shape, is_own)
+    is_finite = torch.zeros_like(seen[:, :1])
     for where, mask in _tiles(formula, operands, shape):
         visible = _visible(mask)
         if mask.dtype is not torch.bool:
             highest = mask.amax(3)
             blind[where] = is_blind = ((highest <= -NEGLIGIBLE) & (highest > -torch.inf)).any(1)
+            is_finite[where[0]] |= ((mask <= -NEGLIGIBLE) & (mask > -torch.inf)).flatten(1).any(1, keepdim=True)
             visible = visible * ~is_blind[..., None]
         seen[where[0]] |= visible.amax(1).bool()
-    return seen, blind
+    return seen, blind | (is_finite & ~seen) if is_own else blind
 
 
 @visible_keys.register_fake
-def _no_keys(formula: str, operands: Sequence[Tensor], shape: Sequence[int]) -> tuple[Tensor, Tensor]:
+def _no_keys(formula: str, operands: Sequence[Tensor], shape: Sequence[int], is_own: bool) -> tuple[Tensor, Tensor]:
     seen, blind = (torch.zeros(shape[0], shape[dim], dtype=torch.bool, device=_device(operands)) for dim in (2, 1))
     return seen, blind
 

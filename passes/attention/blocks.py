@@ -2,6 +2,7 @@
 
 import math
 import operator
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -30,6 +31,17 @@ class Formula:
     text: str
     leaves: tuple[fx.Node, ...]
     is_boolean: bool
+
+    def only_where(self, condition: str) -> str:
+        """The text of a mask that also hides what fails the condition."""
+        if self.is_boolean:
+            return f"{self.text} {condition} logical_and.default/2"
+        return f"{self.text} {condition} logical_not.default/1 -inf masked_fill.Scalar/3"
+
+    def plus(self, other: "Formula") -> "Formula":
+        first, second = (each.text + " 0.0 -inf where.Scalar/3" * each.is_boolean for each in (self, other))
+        second = re.sub(r"\$(\d+)", lambda number: f"${int(number[1]) + len(self.leaves)}", second)
+        return Formula(f"{first} {second} add.Tensor/2", self.leaves + other.leaves, False)
 
 
 def is_square(node: fx.Node) -> bool:

@@ -12,6 +12,7 @@ from dataclasses import replace
 
 from autopar.ir import ops
 from autopar.ir.program import Program
+from autopar.passes.attention.finding import find_attentions
 from autopar.passes.context import Context
 from autopar.passes.context_parallel.losses import with_summed_losses
 from autopar.passes.context_parallel.methods import BY_HEADS, choose_method, pick_method
@@ -32,6 +33,9 @@ def context_parallel(program: Program, context: Context) -> Program:
     if ranks == 1 or not program.is_traced:
         return program
     refuse_own_generators(program, "cp")
+    if not program.trains and not any(find_attentions(program)):
+        context.record("sequence", "whole, since this call shows no attention")  # Torch's encoder fuses whole layers.
+        return program
     by_heads = choose_method(program, context) == BY_HEADS
     program = with_summed_losses(repeat_key_heads(program, ranks) if by_heads else program)
     program = replace(program, graph=SequenceGraph(program, lay_out(program, by_heads, context.costs)).build())

@@ -29,8 +29,9 @@ def lay_out(program: Program, by_heads: bool, costs: CostModel) -> Propagation:
     rules, attentions, ranks = TokenRules(program), list(find_attentions(program)), program.mesh.size("cp")
     if not attentions:
         raise StrategyError(
-            f"cp={ranks} splits the sequence that attention runs over, and this model has no attention. A recurrence "
-            "needs each position before the next. Use cp=1."
+            f"cp={ranks} splits the sequence that attention runs over, and found no attention in this model. It knows "
+            "scaled_dot_product_attention, and a softmax between two products of (batch, heads, length, size) tensors. "
+            "A recurrence cannot be split. Use cp=1."
         )
     given = _upstream(program, rules, attentions)
     converted: dict[fx.Node, Layout] = {}
@@ -73,7 +74,7 @@ def _upstream(program: Program, rules: Rules, attentions: list[Attention]) -> di
     for each in attentions:
         ends = ((each.query, 2), (each.key, each.key_positions), (each.value, 2))
         pending += [(node, by_position(shape(node), dim)) for node, dim in ends]
-        biases = (bias for bias in each.biases if not each.fused and is_square(bias))
+        biases = (bias for bias in each.biases if not each.fused and is_square(bias) and bias not in inner)
         pending += [(bias, by_position(shape(bias), len(shape(bias)) - 2)) for bias in biases]
     while pending:
         node, split = pending.pop()
@@ -111,10 +112,11 @@ def _by_query(fused: fx.Node) -> Sharding | None:
 def _unfused(attention: Attention) -> dict[fx.Node, Layout]:
     """Its products see whole keys and values, and their gradients are scattered again."""
     converted: dict[fx.Node, Layout] = dict.fromkeys((attention.key, attention.value), "replicated")
-    for product in (each for each in attention.inner if ops.name_of(each) == "bmm"):
-        dim = 2 if ops.operand(ops.operand(product, 1)) is attention.key else 1
-        for gradient in _readers(ops.operand(product)):
-            if facts(gradient).feeds and ops.name_of(gradient) == "bmm" and shape(gradient) == shape(product.args[1]):
+    for product in (each for each in attention.inner if ops.name_of(each) in ("bmm", "baddbmm")):
+        left, right = ops.operand(product, -2), ops.operand(product, -1)
+        dim = 2 if attention.query in left.all_input_nodes else 1
+        for gradient in _readers(left):
+            if facts(gradient).feeds and ops.name_of(gradient) == "bmm" and shape(gradient) == shape(right):
                 converted[gradient] = by_position(shape(gradient), dim)
     return converted
 

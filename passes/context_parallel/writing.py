@@ -13,7 +13,7 @@ from autopar.ir.op_table import is_attention
 from autopar.ir.program import Program
 from autopar.ir.split import Split
 from autopar.kernels import split as split_kernels
-from autopar.passes.attention.blocks import BlockWriter, can_run_in_blocks, formula_of
+from autopar.passes.attention.blocks import BlockWriter, Formula, can_run_in_blocks, formula_of
 from autopar.passes.attention.finding import bias_of
 from autopar.passes.spmd.local_graph import LocalGraph
 from autopar.passes.spmd.propagation import Propagation
@@ -71,18 +71,18 @@ class SequenceGraph(LocalGraph):
         is_tiled = ops.name_of(node).startswith("tiled")
         if not isinstance(rows, Split) or not rows.is_mirrored or not (is_tiled or can_run_in_blocks(node)):
             return False
-        if is_tiled or bias_of(node):
-            mask = None if is_tiled else formula_of(bias_of(node))  # type: ignore[arg-type]
-            text, leaves = (
-                (mask.text, mask.leaves) if mask else (ops.argument(node, name) for name in ("formula", "operands"))
-            )
-            operands = [self._by_query(each, rows) for each in leaves]
-        else:
-            keys = Split(3, 1, shape(ops.argument(node, "key"))[2])
-            operands = [
-                self._numbered(node, self.form(ops.argument(node, "query"), rows), each) for each in (keys, rows)
-            ]
-            text = "$0 $1 le.Tensor/2" if ops.argument(node, "is_causal") else "$0 0 ge.Scalar/2"
+        mask = Formula("", (), True)
+        if is_tiled:
+            mask = Formula(ops.argument(node, "formula"), tuple(ops.argument(node, "operands")), False)
+        elif bias := bias_of(node):
+            mask = formula_of(bias)
+        text, operands = mask.text, [self._by_query(each, rows) for each in mask.leaves]
+        if (is_causal := ops.argument(node, "is_causal")) or not text:
+            keys, query = Split(3, 1, shape(ops.argument(node, "key"))[2]), self.form(ops.argument(node, "query"), rows)
+            first = len(operands)
+            operands += [self._numbered(node, query, each) for each in (keys, rows)]
+            seen = f"${first} ${first + 1} le.Tensor/2" if is_causal else f"${first} 0 ge.Scalar/2"
+            text = mask.only_where(seen) if text else seen
 
         def lookup(source: fx.Node) -> fx.Node:
             return self.form(source, sharding.inputs.get(source, "replicated"))

@@ -28,7 +28,7 @@ def skip_padding(program: Program, context: Context) -> Program:
     found = TokenMap(rules, attentions, learned)
     needs = Needs(program, found, attentions, learned)
     if not needs.masked:
-        context.record("padding", "none is skipped: no attention has a mask that comes from the inputs")
+        context.record("padding", "none is skipped: found no attention with a mask that comes from the inputs")
         return program
     packer = Packer(program, rules, found, needs)
     try:

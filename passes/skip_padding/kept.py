@@ -36,7 +36,7 @@ class KeptTokens:
         }
         for (mask, queries, is_own), (samples, _, keys, _) in masked.items():
             types = TensorType((samples, keys), torch.bool), TensorType((samples, queries), torch.bool)
-            args = (mask.text, list(map(self._early, mask.leaves)), [samples, queries, keys])
+            args = (mask.text, list(map(self._early, mask.leaves)), [samples, queries, keys], is_own)
             both = self._builder.call(masks.VISIBLE_KEYS, args, Facts(types, layouts={"dp": "split"}))
             seen, unseeing = (self._call(operator.getitem, (both, i), types[i].shape) for i in (0, 1))
             kept = seen if kept is None else self._call(aten.logical_or.default, (kept, seen), shape(seen))

@@ -9,6 +9,7 @@ import operator
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 import torch
 from torch import fx
@@ -18,7 +19,7 @@ from autopar.ir.facts import facts, is_tensor, shape
 from autopar.ir.program import Program
 from autopar.kernels.masks import NEGLIGIBLE
 from autopar.passes.attention.blocks import Formula, formula_of
-from autopar.passes.attention.finding import Attention, forward_users
+from autopar.passes.attention.finding import Attention, forward_users, hidden_by
 from autopar.passes.skip_padding.tokens import TokenMap, results_of
 from autopar.passes.spmd.token_rules import LOSSES, targets_of
 
@@ -39,20 +40,19 @@ class Need:
 
 
 def mask_of(attention: Attention, learned: set[fx.Node]) -> Formula | None:
-    """The term of the bias that the inputs give. A learned one beside it is too small to uncover a key."""
-    terms = list(attention.biases)
-    while terms:
-        term = terms.pop()
+    """The sum of the bias's terms that the inputs give. A learned one beside them is too small to uncover a key."""
+    pending, terms = [each for each in attention.biases if each not in attention.softened], []
+    while pending:
+        term = pending.pop()
         if term not in learned:
-            return formula_of(term)
-        if ops.name_of(term) in ("add", "expand", "clone", "_to_copy") and "alpha" not in term.kwargs:
-            terms += term.all_input_nodes
-        elif term.target is aten.where.self and term.args[0] not in learned:
-            fill = ops.operand(term, 2)
-            if fill.target is aten.scalar_tensor.default and ops.literal(fill, 0) <= -NEGLIGIBLE:
-                flags, bias = formula_of(ops.operand(term)), -math.inf if fill.args[0] == -math.inf else -2 * NEGLIGIBLE
-                return Formula(f"{flags.text} 0.0 {bias} where.Scalar/3", flags.leaves, False)
-    return None
+            terms.append(formula_of(term))
+        elif (hidden := hidden_by(term)) and hidden[0] not in learned:
+            flags, low = formula_of(hidden[0]), -math.inf if hidden[2] == -math.inf else -2 * NEGLIGIBLE
+            sides = f"{low} 0.0" if hidden[1] else f"0.0 {low}"
+            terms.append(Formula(f"{flags.text} {sides} where.Scalar/3", flags.leaves, False))
+        elif ops.name_of(term) in ("add", "expand", "clone", "_to_copy") and "alpha" not in term.kwargs:
+            pending += term.all_input_nodes
+    return reduce(Formula.plus, terms) if terms else None
 
 
 class Needs:
@@ -63,6 +63,8 @@ class Needs:
         self.masked = {each: mask for each in attentions if (mask := mask_of(each, learned))}
         self.skipping: set[fx.Node] = set()
         """The ops that run on packed tensors, and the values that may have zeros for padded tokens."""
+        self.exact: set[fx.Node] = set()
+        """Those of the values whose zeros are right, and are read by ops that do not skip."""
         self.needs: dict[fx.Node, list[Need]] = defaultdict(list)
         """By sequence."""
         self._attending = {node: each for each in attentions for node in each.inner}
@@ -88,6 +90,7 @@ class Needs:
                 return None
             for user in forward_users(value) if not plan or plan.outputs[index] else ():
                 if (own := self._of_reader(value, user)) is None:
+                    self.exact.update(each for each, _ in results_of(op))
                     return self._unless_zero(op)
                 needs += own
         return needs

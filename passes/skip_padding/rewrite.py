@@ -57,6 +57,9 @@ class Packer:
             self._phase = facts(node).phase
             if node not in self._builder.copies:
                 self._write(node)
+            if node in self._needs.exact and self.forms.get(node):
+                self._builder.copies[node] = self._padded(node)
+                del self.forms[node]
         return self._builder.finish()
 
     def _early(self, node: fx.Node) -> fx.Node:
@@ -78,7 +81,7 @@ class Packer:
         return sparse
 
     def _forward_form(self, node: fx.Node) -> Form | None:
-        is_packed = node in self._needs.skipping and node in self._found.tokens
+        is_packed = node in self._needs.skipping and node not in self._needs.exact and node in self._found.tokens
         return Form(self._found.sequence(node), self._found.tokens[node]) if is_packed else None
 
     def _added(self, node: fx.Node, target: Any, args: tuple[Any, ...], sizes: Any, name: str) -> fx.Node:
@@ -204,9 +207,7 @@ class Packer:
             for each in mask.leaves
         ]
         operands += [self._samples(rows), self._samples(by_key)]
-        samples = f"${len(mask.leaves)} ${len(mask.leaves) + 1}"
-        apart = "eq.Tensor/2 logical_and.default/2" if mask.is_boolean else "ne.Tensor/2 -inf masked_fill.Scalar/3"
-        text = f"{mask.text} {samples} {apart}"
+        text = mask.only_where(f"${len(mask.leaves)} ${len(mask.leaves) + 1} eq.Tensor/2")
 
         def lookup(source: fx.Node) -> fx.Node:
             return self._packed(source, columns if source in (key, ops.argument(node, "value")) else rows)

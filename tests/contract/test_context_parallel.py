@@ -16,9 +16,10 @@ from autopar.passes import context_parallel
 from autopar.passes.context_parallel.methods import BY_HEADS, GATHERED
 from tests.contract.test_experts import workload as mixture
 from tests.passes.test_skip_padding import both, checkpointed, decoder, padded, padded_pairs
+from tests.support.attending import Attending
 from tests.support.marks import sweep
 from tests.support.reference import check_training, sgd, train_step
-from tests.support.zoo import CASTS_TO_FLOAT32, TEXT_SIZES, ZOO, Workload, padded_tokens, tokens
+from tests.support.zoo import CASTS_TO_FLOAT32, HIDDEN, TEXT_SIZES, ZOO, Workload, padded_tokens, tokens
 
 METHODS = {"heads": BY_HEADS, "gather": GATHERED}
 
@@ -28,6 +29,16 @@ def mistral():
 
     config = transformers.MistralConfig(**TEXT_SIZES, num_key_value_heads=1, sliding_window=4, use_cache=False)
     return transformers.MistralForCausalLM(config)
+
+
+def bloom():
+    import transformers
+
+    return transformers.BloomForCausalLM(transformers.BloomConfig(vocab_size=101, hidden_size=16, n_layer=1, n_head=4))
+
+
+def embeddings(size, length):
+    return {"src": torch.randn(size, length, HIDDEN, dtype=torch.float64)}
 
 
 def packed(size, length):
@@ -42,6 +53,8 @@ WORKLOADS = {
     "chunked": loosely(partial(decoder, 4000), padded),
     "bart": loosely(both, padded_pairs),
     "checkpointed": loosely(checkpointed, padded),
+    **{form: Workload(partial(Attending, form), padded) for form in ("flag and mask", "masked_fill")},
+    "bloom": loosely(bloom, padded_tokens),
     "nanogpt": ZOO["nanogpt"],
     "vit": ZOO["vit"],
     "gpt-oss": mixture("GptOss", padded_tokens),
@@ -99,6 +112,23 @@ def test_it_composes(ranks, name, method):
     size, strategy = STRATEGIES[name]
     shares = ranks.run(size, check_with, method, ZOO["llama"], strategy | {"cp": 2}, partial(lengths, sizes=(7, 13)))
     assert max(shares) < 0.65
+
+
+def one_token_and_evaluation(run):
+    for rank in run.turns():
+        run.backward(run.loss(0, rank, length=1))
+    run.update(sgd(run.model.parameters()))
+    run.model.eval()
+    with torch.no_grad():
+        for rank in run.turns():
+            run.record("evaluation", run.loss(1, rank))
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("method", METHODS)
+def test_a_rank_without_a_position_and_a_fused_evaluation(ranks, method):
+    encoder = Workload(ZOO["transformer_encoder"].construct, embeddings)
+    ranks.run(2, check_with, method, encoder, {"cp": 2}, one_token_and_evaluation)
 
 
 def outside_loss(run):

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import autopar
+from tests.support.attending import FORMS, Attending
 from tests.support.marks import sweep
 from tests.support.reference import assert_close, check_training, sgd, train_step
 from tests.support.zoo import CASTS_TO_FLOAT32, FLOAT32, ZOO, Workload
@@ -200,3 +201,14 @@ def test_outputs_at_padded_positions_are_zero_and_a_loss_that_reads_them_is_refu
     assert_close(*gradients, tolerance=CASTS_TO_FLOAT32)
     with pytest.raises(autopar.AutoparError, match="padded position"):
         model(**batch).logits.logsumexp(-1).mean().backward()
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_hand_written_attention(form):
+    each = Workload(partial(Attending, form), padded)
+    model, plain, batch = autopar.compile(each.model(), SKIP), each.model(), each.batch()
+    batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
+    for side in (model, plain):
+        side(**batch)[0].backward()
+    assert_close(*([parameter.grad for parameter in side.parameters()] for side in (model, plain)))
+    assert ("skipped by" in model.explain()) == (form != "cap after mask")
