@@ -4,7 +4,8 @@ A pass is wrong if what leaves the graph differs. The nodes in between, which ke
 show where it went wrong. On their own they prove nothing: a right pass may compute other intermediate values.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import product
 from typing import Any
 
 import sympy
@@ -27,8 +28,9 @@ from autopar.verification.run_program import has_buckets
 class Baseline:
     """The captured program and its values. Every rank checks the same passes against it, in order."""
 
-    def __init__(self, program: Program, seen: Observed, world: World) -> None:
-        self._seen, self._world = seen, world
+    def __init__(self, program: Program, seen: Observed, world: World, masks: Mapping[int, Any]) -> None:
+        """`masks` say, by result, which elements count."""
+        self._seen, self._world, self._masks = seen, world, masks
         self._places = {node.name: _place(node) for node in program.nodes if node.name in seen.values}
         self._positions = {node.name: position for position, node in enumerate(program.nodes)}
         self._captured, self._previous = program, [program]
@@ -41,7 +43,10 @@ class Baseline:
     def check(self, name: str, stages: Sequence[Program], seen: Observed) -> Check:
         stages = list(stages if stages[0].cut else stages[:1])
         allowed = self._tolerance = max(self._tolerance, *map(tolerance, stages))
-        at_outlets = outlet_errors(self._comparable(stages[0], seen.outlets), self._expected(stages[0]))
+        sides = self._comparable(stages[0], seen.outlets), self._expected(stages[0])
+        for outlets, (index, mask) in product(sides, self._masks.items()):
+            outlets["result", index] = outlets["result", index] * mask
+        at_outlets = outlet_errors(*sides)
         at_nodes = {node: found for each in stages for node, found in self._node_errors(each, seen).items()}
         if wrong := {outlet: found for outlet, found in at_outlets.items() if found > allowed}:
             differences = (self._locate(each, wrong, at_nodes) for each in stages)

@@ -15,6 +15,7 @@ from autopar.compiler.engine import Engine
 from autopar.errors import AutoparError
 from autopar.ir import ops
 from autopar.ir.program import Program
+from autopar.kernels.padding import pack_tangent
 from autopar.module.entry import compile
 from autopar.passes.order import Outcome
 from autopar.passes.user_pass.definition import Pass
@@ -39,9 +40,11 @@ def check_rank(model: nn.Module, strategy: Strategy, example_inputs: Any, passes
     tensors = traced.inputs(call)
     weights = [each.detach().clone() for each in model.parameters()]
 
+    masks: dict[int, Any] = {}
+
     def run(stages: Sequence[Outcome], names: frozenset[str]) -> Observed:
         try:
-            return run_program([each.program for each in stages], engine.session, weights, tensors, names)
+            return run_program([each.program for each in stages], engine.session, weights, tensors, names, masks)
         except AutoparError:
             raise
         except Exception as error:
@@ -58,7 +61,15 @@ def check_rank(model: nn.Module, strategy: Strategy, example_inputs: Any, passes
         first.name, model, example_inputs, compiled.trace, captured, world.index("batch"), autocast
     )
     checks = [_agree(against_eager)]
-    baseline = Baseline(first.program, captured, world)
+    if packed := next((each for each in by_pass if any(pass_.program.calls(pack_tangent) for pass_ in each)), None):
+        # Padded outputs are zero from that pass on, so they are left out on both sides.
+        masks.update(dict.fromkeys(first.program.placeholders("tangent"), 0))
+        outputs = {index: each for (kind, index), each in run(packed, frozenset()).outlets.items() if kind == "result"}
+        masks.update(
+            {index: outputs[index].ne(0).any(-1, keepdim=True) if outputs[index].ndim else 1 for index in masks}
+        )
+        captured = run([first], frozenset(captured.values))
+    baseline = Baseline(first.program, captured, world, masks)
     for previous, stages in pairwise(by_pass):
         outcome, programs = stages[0], [each.program for each in stages]
         if any(each.difference for each in checks):
@@ -71,6 +82,7 @@ def check_rank(model: nn.Module, strategy: Strategy, example_inputs: Any, passes
         else:
             checks.append(_agree(baseline.check(outcome.name, programs, run(stages, baseline.names))))
     notes = [_PINNED] if any(map(ops.is_random, first.program.nodes)) else []
+    notes += ["Outputs at padded positions are not compared."] if masks else []
     notes += [f"The original model ran under autocast to {low}."] if low else []
     notes += [] if first.program.trains else ["No output requires grad, so there is no backward to compare."]
     resolved = replace(engine.resolution.strategy, capture=strategy.capture)

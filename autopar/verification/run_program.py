@@ -1,6 +1,6 @@
 """Run the program as it stands after any pass, through the real emitter and collectives, and keep its values."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from types import SimpleNamespace
@@ -29,9 +29,11 @@ def run_program(
     parameters: Sequence[torch.Tensor],
     tensors: Sequence[torch.Tensor],
     names: Collection[str],
+    masks: Mapping[int, Any],
 ) -> Observed:
     """`stages` are this rank's, `parameters` are whole, and `names` are the nodes to keep.
 
+    Each of `masks` multiplies a result's tangent.
     Gradients are local until the program has buckets, and then whole and averaged over the data-parallel ranks.
     """
     seen, world = Observed(), session.gradients.world
@@ -44,7 +46,7 @@ def run_program(
         torch.no_grad(),
         runners[0].across_stages() if is_cut and isinstance(runners[0], Executable) else nullcontext(),
     ):
-        _forward_and_backward(runners, len(stages) * world.mesh.size("pp") if is_cut else 1, tensors, seen)
+        _forward_and_backward(runners, len(stages) * world.mesh.size("pp") if is_cut else 1, tensors, seen, masks)
     for node in (node for each in programs for node in each.calls(ops.write_back)):
         if (origin := facts(ops.operand(node)).origin) and origin.kind == "tensor":
             seen.outlets["update", origin.index] = tensors[origin.index]
@@ -59,7 +61,9 @@ def run_program(
     return seen
 
 
-def _forward_and_backward(runners: Sequence[Any], count: int, tensors: list[torch.Tensor], seen: Observed) -> None:
+def _forward_and_backward(
+    runners: Sequence[Any], count: int, tensors: list[torch.Tensor], seen: Observed, masks: Mapping[int, Any]
+) -> None:
     """One stage after another."""
     world = runners[0].world
 
@@ -82,6 +86,7 @@ def _forward_and_backward(runners: Sequence[Any], count: int, tensors: list[torc
     for runner, stage, step, saved in reversed(pending):
         used = frozenset(runner.program.placeholders("tangent"))
         given = tangents({index: results[index] for index in used} if stage == count - 1 else {}, world.index("batch"))
+        given = {index: each * masks.get(index, 1) for index, each in given.items()}
         step.inbox = inbox(stage + 1)
         for index, gradient in (runner.run_backward(step, saved, given, used, None, False) if used else {}).items():
             seen.add(("gradient", ~index) if index < 0 else ("input gradient", index), gradient)
@@ -138,7 +143,7 @@ class _Unbucketed:
 
     def run_forward(self, tensors: list[torch.Tensor], seed: int, inbox: Any, known_sizes: Any) -> tuple[Any, ...]:
         unsharded: Any = SimpleNamespace(world=self.world, weights=self)
-        sizes = {each.symbol.name: each.hint for each in self.program.symbols} | known_sizes
+        sizes = {each.symbol.name: tensors[each.tensor].shape[each.dim] for each in self.program.symbols} | known_sizes
         step = Step(unsharded, None, sizes, seed, inbox=inbox)  # type: ignore[arg-type]
         values = {("tensor", index): tensor for index, tensor in enumerate(tensors)}
         results, saved = emit(self.program, "forward").forward(step, values)

@@ -127,7 +127,7 @@ def test_the_cuda_kernels_accept_the_blocks(gpus):
 def ops_of_a_long_padded_batch(fields):
     ids = torch.randint(32, (4, 8195))
     batch = {"input_ids": ids, "attention_mask": torch.ones_like(ids).tril(3000), "labels": ids}
-    (stage,) = compiled(decoder(32000, head_dim=128, use_cache=False), batch, **fields)
+    (stage,) = compiled(decoder(32000, head_dim=256, use_cache=False), batch, **fields)
     assert not run_emitted(stage.program), [each.decisions for each in stage.outcomes]
     return {ops.name_of(node) for node in stage.program.nodes}
 
