@@ -247,6 +247,10 @@ def redirect_calls(module: torch.nn.Module, to: Callable[..., Any]) -> None:
         module._compiled_call_impl = to
 
 
+REDIRECTION = "_compiled_call_impl"
+"""The attribute of a module that `redirect_calls` sets."""
+
+
 def own_call(module: torch.nn.Module) -> Callable[..., Any]:
     """What calling the module does without `redirect_calls`."""
     return module._call_impl

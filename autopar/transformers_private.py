@@ -1,6 +1,7 @@
 """Every private name of transformers and accelerate that autopar uses. Neither is imported here."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, Literal
 
 import torch
@@ -36,8 +37,8 @@ def ignored_keys(model: Any, when: Literal["load_missing", "load_unexpected", "s
 
 
 def has_own_adapters(model: Any) -> bool:
-    """Whether transformers itself, and not peft's wrapper, has added adapters."""
-    return getattr(model, "_hf_peft_config_loaded", False)
+    """Whether transformers or diffusers itself, and not peft's wrapper, has added adapters."""
+    return bool(getattr(model, "_hf_peft_config_loaded", False))
 
 
 def conversions_used(model: Any) -> Any:
@@ -47,3 +48,34 @@ def conversions_used(model: Any) -> Any:
 
 def is_prepared(data_loader: Any) -> bool:
     return getattr(data_loader, "_is_accelerate_prepared", False)
+
+
+def choose_devices_again(args: Any) -> None:
+    """`TrainingArguments` keeps the process group's setup, which it may have made for DeepSpeed."""
+    vars(args).pop("_setup_devices", None)
+    args._setup_devices  # noqa: B018
+
+
+@contextmanager
+def same_checkpointing_afterwards(model: torch.nn.Module) -> Iterator[None]:
+    """Each time that checkpointing is turned on again, the layers get a new function and the embeddings another hook.
+
+    Both would do what the earlier ones do, but a trace cannot know that.
+    """
+    function, hooks = "_gradient_checkpointing_func", "_require_grads_hooks"
+    names = (function, hooks, "_require_grads_hook", "gradient_checkpointing")
+    states = [state for state in map(vars, model.modules()) if function in state or hooks in state]
+    before = [{name: state[name] for name in names if name in state} for state in states]
+    try:
+        yield
+    finally:
+        if any(state.get("gradient_checkpointing") for state in states):
+            for state, earlier in zip(states, before, strict=True):
+                handles = earlier.get(hooks, ())
+                if handles and state.get(hooks) is not handles:
+                    if not all(handle.id in handle.hooks_dict_ref() for handle in handles):
+                        earlier = {name: value for name, value in earlier.items() if not name.startswith("_require")}
+                    else:
+                        for handle in state[hooks]:
+                            handle.remove()
+                state.update(earlier)

@@ -26,6 +26,7 @@ from autopar.errors import AutoparError, CaptureError, OutOfStepError, StrategyE
 from autopar.ir.mesh import USER_AXES
 from autopar.ir.program import Program
 from autopar.loading.deferred import DeferredTensor, compute_all_but_parameters, has_no_memory, refuse_inside_deferred
+from autopar.loading.export import serve_exports
 from autopar.loading.materialise import Source
 from autopar.loading.slots import slots_of
 from autopar.passes.order import PASSES, until_settled
@@ -315,5 +316,6 @@ def _take_over(
     session = Session(Gradients(weights))
     watch_optimizers(session)
     watch_state_dicts(model)
+    serve_exports(model, world)
     source.close()
     return session

@@ -1,20 +1,22 @@
 """Reconcile `TrainingArguments` with a strategy: what they add to it, and what they cannot ask for beside it."""
 
-import os
 from dataclasses import replace
 from typing import Any
 
-import torch.distributed as dist
-
-from autopar.errors import StrategyError
-from autopar.planner.degrees import with_degrees
+from autopar.integrations.replicas import Replicas
+from autopar.integrations.settings import (
+    check_environment,
+    launched_ranks,
+    refuse,
+    with_accumulation,
+    with_compiler,
+    with_precision,
+)
 from autopar.strategy import Strategy
 
 _CONFLICTS = {
-    "deepspeed": "Pass strategy=autopar.Strategy.from_deepspeed(path) instead.",
     "fsdp": "Pass strategy=autopar.Strategy(zero=3) instead.",
     "parallelism_config": "Set the strategy's dp, tp and shard_size instead.",
-    "torch_compile": "autopar traces the model itself.",
     "use_liger_kernel": "Its kernels cannot be traced.",
     "auto_find_batch_size": "Ranks cannot retry alone; set the strategy's memory_budget instead.",
     "bf16_full_eval": "A compiled model keeps its dtype; use bf16=True instead.",
@@ -28,61 +30,51 @@ _OPTIMIZERS = {"adamw_torch": "adamw", "adamw_torch_fused": "adamw-fused"} | {
 }
 
 
-def check_arguments(args: Any, strategy: Strategy) -> None:
+def reconciled(strategy: Strategy, args: Any, is_compiled: bool) -> Strategy:
+    strategy = with_precision(strategy, args.mixed_precision, "TrainingArguments", is_compiled)
+    if args.torch_compile:
+        backend = args.torch_compile_backend or "inductor"
+        strategy = with_compiler(strategy, backend, args.torch_compile_mode, is_compiled)
+    _check(args, strategy)
+    return with_accumulation(strategy, args.gradient_accumulation_steps, "gradient_accumulation_steps")
+
+
+def _check(args: Any, strategy: Strategy) -> None:
     for name, advice in _CONFLICTS.items():
-        _refuse(getattr(args, name, None), f"TrainingArguments' {name} conflicts with autopar. Leave it out. {advice}")
-    for name in ("deepspeed", "fsdp", "megatron_lm", "parallelism_config"):
-        _refuse(
-            os.environ.get(variable := f"ACCELERATE_USE_{name.upper()}", "").lower() in ("1", "true", "yes"),
-            f"{variable} is set, which conflicts with autopar. Launch with torchrun, and shard through the strategy.",
-        )
-    launched = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
-    _refuse(
+        refuse(getattr(args, name, None), f"TrainingArguments' {name} conflicts with autopar. Leave it out. {advice}")
+    check_environment()
+    launched = launched_ranks()
+    refuse(
         launched != args.world_size,
         f"The job has {launched} ranks, but TrainingArguments sees {args.world_size}. Launch with torchrun, and on "
         "CPUs pass use_cpu=True.",
     )
-    _refuse(args.n_gpu > 1, f"This process sees {args.n_gpu} GPUs. Launch one per GPU with torchrun.")
-    _refuse(strategy.pp > 1, f"The Trainer cannot run pp={strategy.pp}. Use pp=1, or your own loop with train_step.")
-    with_degrees(strategy, launched)
-    _refuse(
-        strategy.micro_batches not in (1, args.gradient_accumulation_steps),
-        f"The strategy has micro_batches={strategy.micro_batches}, but the Trainer accumulates by its own "
-        f"gradient_accumulation_steps={args.gradient_accumulation_steps}. Make them equal, or use micro_batches=1.",
-    )
-    _refuse(
+    refuse(args.n_gpu > 1, f"This process sees {args.n_gpu} GPUs. Launch one per GPU with torchrun.")
+    refuse(
         "lomo" in (optimizer := _optimizer_name(args)) or optimizer.endswith("layerwise"),
         f"optim={optimizer!r} steps inside backward, which is a graph here. Use another, such as 'adamw_torch'.",
     )
-    _refuse(
+    refuse(
         "underflow_overflow" in args.debug,
         "debug='underflow_overflow' reads activations, which stay inside the graphs. Use it with the plain Trainer.",
     )
-    _refuse(
+    refuse(
         (getattr(args, "activation_checkpointing_kwargs", None) or {}).get("offload"),
         "Checkpointed activations cannot be offloaded from a graph. Leave offload out, and set memory_budget.",
     )
-    _refuse(
+    refuse(
         launched > 1 and getattr(args, "enable_jit_checkpoint", False),
         "enable_jit_checkpoint lets each rank save at its own step, but all must save together. Use save_steps.",
     )
-    _refuse(
-        strategy.tp > 1 and args.accelerator_config.dispatch_batches,
-        "dispatch_batches gives each rank its own batch, but tensor-parallel ranks share one. Leave it out.",
+    refuse(
+        Replicas(strategy, 0, launched).ranks_each > 1
+        and getattr(args, "train_sampling_strategy", None) == "batch_rebalance",
+        "'batch_rebalance' gives each rank its own batch, but the ranks of a replica share one. Use 'group_by_length'.",
     )
-    _refuse(
-        strategy.tp > 1 and getattr(args, "train_sampling_strategy", None) == "batch_rebalance",
-        "'batch_rebalance' gives each rank its own batch, but tensor-parallel ranks share one. Use 'group_by_length'.",
+    refuse(
+        getattr(args, "activation_offloading", False),
+        "TRL's activation_offloading cannot reach into a graph. Leave it out, and set memory_budget.",
     )
-
-
-def with_precision(strategy: Strategy, args: Any, is_compiled: bool) -> Strategy:
-    asked = None if args.mixed_precision == "no" else args.mixed_precision
-    _refuse(
-        asked and strategy.precision != asked and (strategy.precision or is_compiled),
-        f"TrainingArguments asks for {asked}, but the strategy has precision={strategy.precision!r}. Make them equal.",
-    )
-    return replace(strategy, precision=strategy.precision or asked)
 
 
 def with_optimizer(strategy: Strategy, args: Any) -> Strategy:
@@ -92,8 +84,3 @@ def with_optimizer(strategy: Strategy, args: Any) -> Strategy:
 
 def _optimizer_name(args: Any) -> str:
     return str(getattr(args.optim, "value", args.optim))
-
-
-def _refuse(applies: object, message: str) -> None:
-    if applies:
-        raise StrategyError(message)

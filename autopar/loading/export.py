@@ -12,9 +12,10 @@ import torch
 from torch import nn
 
 from autopar.errors import AutoparError
-from autopar.loading.files import ADAPTER_CONFIG, Writer
-from autopar.loading.libraries import is_peft, is_transformers, merged_or_same
+from autopar.loading.files import ADAPTER_CONFIG, DIFFUSERS_WEIGHTS, WEIGHTS, Writer
+from autopar.loading.libraries import is_diffusers, is_peft, is_transformers, merged_or_same
 from autopar.loading.staging import staged
+from autopar.runtime.comm.meeting import local_state_dicts, meet
 from autopar.runtime.comm.world import World
 from autopar.runtime.heap import make_room
 from autopar.runtime.state.sharded_tensor import ShardedTensor
@@ -23,8 +24,55 @@ from autopar.units import parse_bytes
 
 Tensors = dict[str, torch.Tensor]
 
+_ACTIVITY = "in save_pretrained"
+_ON_ONE_RANK = "To save on one rank, take state_dict=autopar.full_state_dict(model) on all, and pass that."
 
-def export(model: Any, world: World, folder: Any, max_shard_size: int | str) -> None:
+
+def save_pretrained(model: Any, world: World, folder: Any, options: dict[str, Any]) -> None:
+    """`options` are the keywords of the model's own method."""
+    options = {"max_shard_size": "5GB"} | options
+    with local_state_dicts():  # Peft asks submodules for their keys.
+        if options.get("state_dict") is not None:
+            _export_whole(model, world, folder, options)
+            return
+        # What Accelerate's scripts pass asks for safetensors from the first rank, which is what happens anyway.
+        usual = {"state_dict": None, "safe_serialization": True, "variant": None, "push_to_hub": False}
+        free = ("max_shard_size", "is_main_process", "save_function")
+        if others := [name for name, value in options.items() if name not in free and value != usual.get(name, free)]:
+            raise AutoparError(
+                f"save_pretrained takes {', '.join(others)} only with state_dict=autopar.full_state_dict(model). "
+                "Otherwise give just a folder and max_shard_size, on all ranks."
+            )
+        _export(model, world, folder, options["max_shard_size"])
+
+
+def serve_exports(model: nn.Module, world: World) -> None:
+    """Libraries hand out the original modules, as `merge_and_unload()` does, and users save those."""
+    for module in model.modules():
+        is_sharded = (isinstance(each, ShardedTensor) for each in module.parameters())
+        if hasattr(type(module), "save_pretrained") and any(is_sharded):
+            vars(module)["save_pretrained"] = _Method(module, world)
+
+
+class _Method:
+    """The `save_pretrained` of a module with sharded weights. A pickled module is whole, and has its own again."""
+
+    def __init__(self, module: Any, world: World) -> None:
+        self._module, self._world = module, world
+
+    def __call__(self, save_directory: Any, **options: Any) -> None:
+        if options.get("state_dict") is None:
+            meet(self._world, _ACTIVITY, _ON_ONE_RANK)
+        save_pretrained(self._module, self._world, save_directory, options)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Method":
+        return _Method(deepcopy(self._module, memo), self._world)
+
+    def __reduce__(self) -> Any:
+        return partial, (type(self._module).save_pretrained, self._module)
+
+
+def _export(model: Any, world: World, folder: Any, max_shard_size: int | str) -> None:
     model = merged_or_same(model)
     state = {key: each for key, each in model.state_dict(keep_vars=True).items() if isinstance(each, torch.Tensor)}
     job: _Adapters | _Model | None = None
@@ -50,12 +98,12 @@ def export(model: Any, world: World, folder: Any, max_shard_size: int | str) -> 
                 job.finish()
 
     with ExitStack() as stack:
-        for group in world.from_first("in save_pretrained", begin):
+        for group in world.from_first(_ACTIVITY, begin):
             world.checked(f"exporting {group[0]}", partial(write, {name: _whole(state[name]) for name in group}))
         world.checked("finishing the export", finish)
 
 
-def export_whole(model: Any, world: World, folder: Any, options: dict[str, Any]) -> None:
+def _export_whole(model: Any, world: World, folder: Any, options: dict[str, Any]) -> None:
     """By the model's own method, from a whole `state_dict`, and without the other ranks."""
     wrapper, model = model, merged_or_same(model)
     prefix = "" if model is wrapper else "base_model.model."
@@ -63,7 +111,8 @@ def export_whole(model: Any, world: World, folder: Any, options: dict[str, Any])
     options = options | {"state_dict": {key.removeprefix(prefix): each for key, each in options["state_dict"].items()}}
     if world.rank or not options.get("is_main_process", True):
         # Two ranks cannot share a staging folder, and transformers writes on rank 0 alone.
-        model.save_pretrained(folder, **options)
+        if not is_diffusers(model):
+            _by_own_method(model, folder, options)
         return
     if not options["state_dict"]:
         raise AutoparError("state_dict is empty, so there is no tensor to export. Pass autopar.full_state_dict(model).")
@@ -71,7 +120,20 @@ def export_whole(model: Any, world: World, folder: Any, options: dict[str, Any])
     if options.get("push_to_hub"):
         options = {"repo_id": target.name} | options
     with staged(target) as new:
-        model.save_pretrained(str(new), **options)
+        _by_own_method(model, str(new), options)
+
+
+def _by_own_method(model: Any, folder: Any, options: dict[str, Any]) -> None:
+    if not is_diffusers(model):
+        type(model).save_pretrained(model, folder, **options)
+        return
+    # Diffusers takes no state dict, and asks the model for one.
+    with model.register_state_dict_post_hook(lambda module, entries, *_: entries.update(options["state_dict"])):
+        if not has_own_adapters(model):
+            type(model).save_pretrained(model, folder, **options)
+            return
+        for name in model.peft_config:
+            model.save_lora_adapter(folder, name, weight_name=None if name == "default" else f"{name}.safetensors")
 
 
 def _has_adapters(model: Any) -> bool:
@@ -125,7 +187,7 @@ class _Model:
         outlines: Tensors = {}
         for group in self.groups:
             outlines |= self._reverted(_outlines({name: state[name] for name in group}))
-        self._writer = Writer(folder, outlines, shard_bytes)
+        self._writer = Writer(folder / (DIFFUSERS_WEIGHTS if is_diffusers(model) else WEIGHTS), outlines, shard_bytes)
 
     def _grouped(self, names: list[str]) -> list[list[str]]:
         """Tensors that a conversion joins, such as Q, K and V, are gathered together."""
@@ -154,10 +216,14 @@ class _Model:
             config.save_pretrained(self._folder)
             if model.can_generate():
                 model.generation_config.save_pretrained(self._folder)
+        elif is_diffusers(model):
+            model.save_config(self._folder)
 
 
 def _distinct(model: nn.Module, state: Tensors) -> list[str]:
-    """One name per tensor. Transformers restores only the ties that it declares, so any others are written twice."""
+    """One name per tensor. Transformers restores only the ties that it declares and diffusers none."""
+    if is_diffusers(model):
+        return list(state)
     if not is_transformers(model):
         return list({id(each): name for name, each in reversed(state.items())}.values())[::-1]
     declared: Any = getattr(model, "all_tied_weights_keys", {})
@@ -166,7 +232,7 @@ def _distinct(model: nn.Module, state: Tensors) -> list[str]:
 
 
 class _Adapters:
-    """Peft writes the files itself, from a state dict in which only what it saves has values."""
+    """The library writes the files itself, from a state dict in which only what it saves has values."""
 
     def __init__(self, model: Any, state: Tensors, folder: Path) -> None:
         from peft import get_peft_model_state_dict
@@ -187,4 +253,4 @@ class _Adapters:
         self._state |= {name: each.cpu() for name, each in wholes.items()}
 
     def finish(self) -> None:
-        self._model.save_pretrained(str(self._folder), state_dict=self._state)
+        _by_own_method(self._model, str(self._folder), {"state_dict": self._state})

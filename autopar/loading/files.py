@@ -21,6 +21,7 @@ from autopar.runtime.heap import transient
 WEIGHTS = "model.safetensors"
 INDEX = f"{WEIGHTS}.index.json"
 CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG = "config.json", "generation_config.json", "adapter_config.json"
+DIFFUSERS_WEIGHTS = "diffusion_pytorch_model.safetensors"
 _DTYPES = {
     "BOOL": torch.bool,
     "U8": torch.uint8,
@@ -148,7 +149,7 @@ def _header(path: Path) -> dict[str, Stored]:
 class Writer:
     """A checkpoint whose headers are written first, so that its tensors can follow singly and in any order."""
 
-    def __init__(self, folder: Path, outlines: Mapping[str, torch.Tensor], shard_bytes: int) -> None:
+    def __init__(self, file: Path, outlines: Mapping[str, torch.Tensor], shard_bytes: int) -> None:
         shards: list[dict[str, torch.Tensor]] = [{}]
         used_bytes = 0
         for key, outline in outlines.items():
@@ -161,14 +162,13 @@ class Writer:
             used_bytes += outline.nbytes
         self._places: dict[str, tuple[Path, int]] = {}
         for number, shard in enumerate(shards, 1):
-            name = f"model-{number:05}-of-{len(shards):05}.safetensors" if shards[1:] else WEIGHTS
-            self._start(folder / name, shard)
+            self._start(file.with_stem(f"{file.stem}-{number:05}-of-{len(shards):05}") if shards[1:] else file, shard)
         if shards[1:]:
             index = {
                 "metadata": {"total_size": sum(each.nbytes for each in outlines.values())},
                 "weight_map": {key: path.name for key, (path, _) in self._places.items()},
             }
-            (folder / INDEX).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
+            file.with_name(f"{file.name}.index.json").write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
 
     def _start(self, path: Path, outlines: dict[str, torch.Tensor]) -> None:
         entries: dict[str, Any] = {}

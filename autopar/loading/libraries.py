@@ -1,4 +1,4 @@
-"""Recognise the models of transformers and peft without importing either, and see through peft's wrappers."""
+"""Recognise the models of transformers, diffusers and peft without importing any, and see through peft's wrappers."""
 
 import sys
 from collections.abc import Iterator
@@ -16,6 +16,10 @@ def _is_a(value: Any, module: str, name: str) -> bool:
 
 def is_transformers(model: Any) -> bool:
     return _is_a(model, "transformers.modeling_utils", "PreTrainedModel")
+
+
+def is_diffusers(model: Any) -> bool:
+    return _is_a(model, "diffusers.models.modeling_utils", "ModelMixin")
 
 
 def is_stock_transformers(kind: Any) -> bool:

@@ -14,12 +14,11 @@ from torch.distributed.device_mesh import DeviceMesh
 from autopar.compiler.copying import copy_engine
 from autopar.compiler.engine import Engine
 from autopar.errors import AutoparError
-from autopar.loading.export import export, export_whole
+from autopar.loading.export import save_pretrained
 from autopar.module.generation import served
 from autopar.module.pieces import Cutter
 from autopar.module.pipelining import Pipeline
 from autopar.module.train_step import train_step
-from autopar.runtime.comm.meeting import local_state_dicts
 from autopar.runtime.state.sharded_tensor import ShardedTensor
 from autopar.strategy import Strategy
 
@@ -39,9 +38,12 @@ class ParallelModule(nn.Module):
         def forward(*args: Any, **kwargs: Any) -> Any:
             return (pipeline or engine)(args, kwargs)
 
+        self._mirror(model, forward)
+        vars(self).update(_engine=engine, _pipeline=pipeline, _cutter=Cutter(engine), _mesh=mesh)
+
+    def _mirror(self, model: nn.Module, forward: Callable[..., Any]) -> None:
         shared = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
         vars(self).update({name: vars(model)[name] for name in shared}, forward=forward)
-        vars(self).update(_engine=engine, _pipeline=pipeline, _cutter=Cutter(engine), _mesh=mesh)
         del vars(self)["training"]
 
     def __getattr__(self, name: str) -> Any:
@@ -144,22 +146,12 @@ class ParallelModule(nn.Module):
     def save_pretrained(
         self, save_directory: str | os.PathLike[str], *, max_shard_size: int | str = "5GB", **others: Any
     ) -> None:
-        """Write what transformers loads, or a peft model's adapters, one tensor at a time. Every rank must call it.
+        """Write what the model's library loads, or its adapters, one tensor at a time. Every rank must call it.
 
         Given a whole `state_dict=`, it is the original model's method instead, and talks to no other rank.
         """
-        model: Any = self._engine.model
-        if others.get("state_dict") is not None:
-            with local_state_dicts():  # Peft asks submodules for their keys.
-                export_whole(model, self._engine.world, save_directory, others | {"max_shard_size": max_shard_size})
-        elif others.keys() - {"state_dict"}:
-            raise AutoparError(
-                f"save_pretrained takes {', '.join(others)} only with state_dict=autopar.full_state_dict(model). "
-                "Otherwise give just a folder and max_shard_size, on all ranks."
-            )
-        else:
-            with local_state_dicts():
-                export(model, self._engine.world, save_directory, max_shard_size)
+        options = others | {"max_shard_size": max_shard_size}
+        save_pretrained(self._engine.model, self._engine.world, save_directory, options)
 
     def no_sync(self) -> AbstractContextManager[None]:
         """Put off the reduction of backwards run inside, at stages 0 and 1. Accumulation is right without it."""

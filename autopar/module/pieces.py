@@ -88,7 +88,7 @@ class Cutter:
             raise AutoparError(
                 "train_step needs a batch with at least one sample: a tensor, a tuple of arguments or a dict."
             )
-        arguments = _accepted(engine.model.forward, batch) if has_loss_fn else split_example(batch)
+        arguments = accepted_arguments(engine.model.forward, batch) if has_loss_fn else split_example(batch)
         if count == 1 or has_one_sample(arguments):
             return [Piece(batch, arguments)]
         if isinstance(found := engine.graph_for(*arguments), str):
@@ -211,7 +211,7 @@ def _cut_batch(batch: Any, axes: dict[int, Axis | None], dim: int, samples: int,
     return unflatten(nesting, parts)
 
 
-def _accepted(forward: Callable[..., Any], batch: Any) -> Arguments:
+def accepted_arguments(forward: Callable[..., Any], batch: Any) -> Arguments:
     """The arguments for which `forward` has a parameter. The rest, such as labels, are for `loss_fn` alone."""
     args, kwargs = split_example(batch)
     parameters = inspect.signature(forward).parameters

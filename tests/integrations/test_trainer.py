@@ -4,41 +4,19 @@ import os
 import re
 import subprocess
 import sys
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
-import torch.distributed as dist
 import transformers
 
 import autopar
+from tests.integrations.jobs import GLOBAL_BATCH, TOLERANCE, as_under_torchrun, dp_size, llama, lora, samples, t5
 from tests.support.marks import sweep
 from tests.support.reference import assert_close
 
-VOCABULARY, LENGTH, GLOBAL_BATCH = 48, 7, 4
-TOLERANCE = 1e-5
 EVERY_STEP = {"eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps", "save_steps": 1}
-
-
-def llama(dtype=torch.float64):
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
-    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=VOCABULARY, **sizes)).to(dtype)
-
-
-def lora():
-    from peft import LoraConfig, get_peft_model
-
-    return get_peft_model(llama(), LoraConfig(task_type="CAUSAL_LM", r=2, target_modules=["q_proj", "v_proj"]))
-
-
-def t5():
-    torch.manual_seed(0)
-    sizes = {"d_model": 16, "d_ff": 24, "d_kv": 8, "num_layers": 1, "num_heads": 2, "dropout_rate": 0.0}
-    return transformers.T5ForConditionalGeneration(transformers.T5Config(vocab_size=VOCABULARY, **sizes)).double()
 
 
 def with_decoder_inputs(rows):
@@ -51,15 +29,6 @@ def token_mean(output, labels, num_items_in_batch):
     manual = (Path(__file__).parents[2] / "docs" / "integrations.md").read_text()
     exec(re.search(r"def token_mean.*?(?=```)", manual, re.S)[0], names := {"F": torch.nn.functional})
     return names["token_mean"](output, labels, num_items_in_batch)
-
-
-def samples(count):
-    """They have from none to all of their labels."""
-    rows = torch.randint(VOCABULARY, (count, LENGTH), generator=torch.Generator().manual_seed(count))
-    return [
-        {"input_ids": row, "labels": row.masked_fill(torch.arange(LENGTH) <= index % LENGTH, -100)}
-        for index, row in enumerate(rows)
-    ]
 
 
 class Stream(torch.utils.data.IterableDataset):
@@ -76,14 +45,6 @@ def arguments(folder, dp=1, **changes):
     )
 
 
-@contextmanager
-def as_under_torchrun():
-    rank, size = str(dist.get_rank()), str(dist.get_world_size())
-    launch = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "OMP_NUM_THREADS": "1"}
-    with mock.patch.dict(os.environ, launch | {"MASTER_ADDR": "127.0.0.1"}):
-        yield
-
-
 def run(kind, args, *, build=llama, stream=False, resume=None, own_optimizer=False, **options):
     model = build()
     if own_optimizer:
@@ -95,17 +56,19 @@ def run(kind, args, *, build=llama, stream=False, resume=None, own_optimizer=Fal
     results |= {"tokens": trainer.state.num_input_tokens_seen, "flos": trainer.state.total_flos}
     results |= {"eval": trainer.evaluate()["eval_loss"], "logits": trainer.predict(samples(5)).predictions}
     trainer.save_model()
+    assert not args.torch_compile or trainer.model_wrapped.strategy.compiler == "inductor"
     return results
 
 
 def run_on_rank(folder, strategy, changes, options):
     with as_under_torchrun():
-        args = arguments(folder, dist.get_world_size() // strategy.get("tp", 1), **changes)
+        args = arguments(folder, dp_size(strategy), **changes)
         return run(autopar.integrations.Trainer, args, strategy=strategy, **options)
 
 
 def compare(ranks, folder, world_size, strategy, changes, **options):
-    expected = run(transformers.Trainer, arguments(folder / "plain", **changes), **options)
+    plain = {name: value for name, value in changes.items() if name != "torch_compile"}
+    expected = run(transformers.Trainer, arguments(folder / "plain", **plain), **options)
     for results in ranks.run(world_size, run_on_rank, folder / "ours", strategy, changes, options):
         assert_close(results, expected, tolerance=TOLERANCE)
     return expected
@@ -117,6 +80,11 @@ def weights(folder):
     return {name: value for path in folder.glob("*.safetensors") for name, value in load_file(path).items()}
 
 
+def deep_llama():
+    return llama(layers=2)
+
+
+T5 = {"build": t5, "data_collator": with_decoder_inputs, "compute_loss_func": token_mean}
 CASES = {
     **{f"zero{zero}": (2, {"zero": zero}, {}, {}) for zero in range(4)},
     "tp": (2, {"tp": 2}, {"gradient_checkpointing": True}, {}),
@@ -125,7 +93,11 @@ CASES = {
     "smoothing": (2, {"zero": 2}, {"label_smoothing_factor": 0.1, "gradient_checkpointing": True}, {}),
     "own_optimizer": (2, {"zero": 3}, {}, {"own_optimizer": True}),
     "adafactor": (2, {"zero": 3, "offload": "cpu"}, {"optim": "adafactor", "learning_rate": 0.01}, {}),
-    "t5": (2, {"zero": 3}, {}, {"build": t5, "data_collator": with_decoder_inputs, "compute_loss_func": token_mean}),
+    "t5": (2, {"zero": 3}, {}, T5),
+    "pipeline": (2, {"pp": 2}, {}, {"build": deep_llama}),
+    "dp_and_pipeline": (4, {"pp": 2, "zero": 1}, {"label_smoothing_factor": 0.1}, {"build": deep_llama}),
+    "own_loss_in_pipeline": (2, {"pp": 2}, {}, T5),
+    "torch_compile": (2, {"zero": 2}, {"torch_compile": True}, {}),
     "lora": (2, {"zero": 3}, EVERY_STEP | {"load_best_model_at_end": True, "save_only_model": True}, {"build": lora}),
 }
 
@@ -229,11 +201,11 @@ def test_a_compiled_model_trains_without_a_process_group(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "strategy", "message"),
     [
-        ({"deepspeed": "ds.json"}, {}, "from_deepspeed"),
+        ({"deepspeed": {"zero_optimization": {"stage": 2}}}, {"zero": 3}, "Keep one"),
+        ({"torch_compile": True, "torch_compile_backend": "cudagraphs"}, {}, "Inductor"),
         ({"fsdp": True}, {}, "zero=3"),
         ({"auto_find_batch_size": True}, {}, "memory_budget"),
         ({"mixed_precision": "bf16"}, {"precision": "fp16"}, "Make them equal"),
-        ({}, {"pp": 2}, "train_step"),
         ({}, {"tp": 2}, "tp=2"),
         ({}, {"micro_batches": 3}, "gradient_accumulation_steps=2"),
     ],

@@ -1,4 +1,7 @@
-"""Make a direct call of a submodule with sharded weights an eager call of its own."""
+"""Direct calls of a submodule: as an eager call of its own where its weights are sharded, or as a call of the model.
+
+The tracer follows the model's code through the frames of this file, unlike those of autopar's other files.
+"""
 
 import weakref
 from collections.abc import Callable
@@ -12,6 +15,8 @@ from autopar.torch_private import is_being_traced, own_call, redirect_calls
 
 Runner = Callable[[Callable[[], Any], frozenset[int]], Any]
 """Given a forward and the parameters of its module."""
+PART = "autopar_part"
+"""The keyword that `call_part` looks for. It holds a module's name and its positional arguments."""
 
 
 def serve_direct_calls(model: nn.Module, weights: Weights, run: Runner) -> None:
@@ -30,3 +35,9 @@ def _entry(call: Any, parameter_id: int, indices: frozenset[int], runner: Callab
         return run(lambda: call(*args, **kwargs), indices)
 
     return enter
+
+
+def call_part(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """In place of the model's own call, it lets a trace stand for one of its modules."""
+    name, args = kwargs.pop(PART, ("", args))
+    return own_call(model.get_submodule(name))(*args, **kwargs)
