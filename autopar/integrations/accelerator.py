@@ -2,6 +2,7 @@
 
 import logging
 import weakref
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -94,7 +95,7 @@ class Accelerator(accelerate.Accelerator):
             "torchrun or accelerate launch, and on CPUs pass cpu=True.",
         )
         refuse(
-            self.ddp_handler and self.ddp_handler.comm_hook != "no",
+            self.ddp_handler and self.ddp_handler.comm_hook.value != "no",
             "A comm_hook belongs to DDP, which autopar replaces. Leave it out.",
         )
         return self.num_processes
@@ -263,7 +264,7 @@ class Accelerator(accelerate.Accelerator):
         for prepared in (each for each in self._alive() if each._engine.model is original):
             if any(isinstance(each, ShardedTensor) for each in prepared.parameters()):
                 meet(prepared._engine.world, "in get_state_dict", WAYS_TO_SAVE)
-                return full_state_dict(prepared)
+                return OrderedDict(full_state_dict(prepared))  # Accelerate looks for ties in this type only.
         return super().get_state_dict(model, unwrap)
 
     def save_state(self, output_dir: Any = None, safe_serialization: bool = True, **options: Any) -> Any:

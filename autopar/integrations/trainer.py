@@ -61,8 +61,18 @@ class _TrainerAccelerator(Accelerator):
             self._strategy = strategy
 
 
+@contextmanager
+def _stepping(prepared: AcceleratedModule) -> Iterator[None]:
+    """A subclass may call `self.model`, as DPO does for its reference when the policy has adapters."""
+    original = prepared._engine.model
+    with prepared._routes.added([Route(original, prepared)]), same_checkpointing_afterwards(original):
+        yield
+
+
 class _Outermost:
     _prepared: AcceleratedModule | None
+    _parallel_model: Callable[[], AcceleratedModule]
+    _check_model: Callable[[], None]
 
     def __init__(self, *args: Any, strategy: Any = None, example_inputs: Any = None, **options: Any) -> None:
         self._prepared, self._example_inputs = None, example_inputs
@@ -89,27 +99,19 @@ class _Outermost:
         )
         self._wanted = as_strategy(strategy or "auto") if self._given is None else self._given.strategy
         super().__init__(*args, **options)
-        self._check_model()  # type: ignore[attr-defined]
-
-    @contextmanager
-    def _stepping(self) -> Iterator[None]:
-        """A subclass may call `self.model`, as DPO does for its reference when the policy has adapters."""
-        prepared = self._parallel_model()  # type: ignore[attr-defined]
-        original = prepared._engine.model
-        with prepared._routes.added([Route(original, prepared)]), same_checkpointing_afterwards(original):
-            yield
+        self._check_model()
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._stepping():
+        with _stepping(self._parallel_model()):
             return super().training_step(*args, **kwargs)  # type: ignore[misc]
 
     def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._stepping():
+        with _stepping(self._parallel_model()):
             return super().prediction_step(*args, **kwargs)  # type: ignore[misc]
 
     def compute_ref_log_probs(self, *args: Any, **kwargs: Any) -> Any:
         """A method of TRL's preference trainers, which may call it ahead of training."""
-        with self._stepping():
+        with _stepping(self._parallel_model()):
             return super().compute_ref_log_probs(*args, **kwargs)  # type: ignore[misc]
 
 
@@ -153,7 +155,7 @@ class _Innermost(TrainerFiles):
             is_given = self._given is not None and self._given._engine.model is self.model
             self._prepared = self.accelerator._wrapped(self._given if is_given else self.model, self._priced())
         prepared = self._prepared
-        if prepared._compiled is None and not prepared._interrupts:
+        if prepared._compiled is None:
             modes = {module: module.training for module in self.model.modules()}
             self.model.train()
             try:
@@ -183,7 +185,7 @@ class _Innermost(TrainerFiles):
         if batch is None:
             raise AutoparError("This strategy needs a batch to trace. Give the Trainer a dataset or example_inputs.")
         count = self._get_num_items_in_batch([batch], self.args.device)
-        with self._stepping():
+        with _stepping(prepared):
             call = prepared._first_call(
                 lambda: self.compute_loss(prepared, self._prepare_inputs(batch), num_items_in_batch=count)
             )

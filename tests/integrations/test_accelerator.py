@@ -44,7 +44,7 @@ def script(kind, dp, folder, resume=None, hook=False, dtype=torch.float64, dropo
     clipped = list(original.parameters())
     optimizer = torch.optim.SGD(clipped, lr=0.3, momentum=0.9)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8 ** (1 / dp))
-    loaders = [DataLoader(rows(count), GLOBAL_BATCH // dp) for count in (32, 7)]
+    loaders = [DataLoader(rows(count), GLOBAL_BATCH // dp, generator=torch.Generator()) for count in (32, 7)]
     optimizer, model, loader, held_out, scheduler = accelerator.prepare(optimizer, original, *loaders, scheduler)
     assert accelerator.unwrap_model(model) is original
     if hook:

@@ -4,6 +4,7 @@ import os
 from functools import partial
 from unittest import mock
 
+import accelerate
 import pytest
 import torch
 import transformers
@@ -19,7 +20,8 @@ STRATEGIES = {"zero3": {"zero": 3}, "tp": {"tp": 2}, "pp": {"pp": 2}}
 
 
 def settings(folder, dp, **changes):
-    batch = dict.fromkeys(("per_device_train_batch_size", "per_device_eval_batch_size"), 4 // dp)
+    # TRL's evaluation averages over batches and not over tokens, so there each is one sample.
+    batch = {"per_device_train_batch_size": 4 // dp, "per_device_eval_batch_size": 1}
     quiet = {"report_to": [], "disable_tqdm": True, "use_cpu": True, "bf16": False, "logging_steps": 1}
     steps = {"max_steps": STEPS, "gradient_accumulation_steps": 2, "save_steps": 2, "learning_rate": 0.01}
     return {"output_dir": str(folder), "optim": "adamw_torch", "adam_epsilon": 1e-4} | batch | quiet | steps | changes
@@ -46,6 +48,13 @@ def texts(count, *columns):
     return Dataset.from_list([{name: text() for name in columns} for _ in range(count)])
 
 
+def on_disk(dataset, folder):
+    with accelerate.PartialState().main_process_first():
+        if not folder.exists():
+            dataset.save_to_disk(folder)
+    return dataset.load_from_disk(folder)
+
+
 def adapters():
     from peft import LoraConfig
 
@@ -68,6 +77,8 @@ def dpo(wrap, folder, dp, lora=False, **changes):
 
     args = trl.DPOConfig(**settings(folder, dp, pad_to_multiple_of=None, **changes))
     data = {name: texts(count, "prompt", "chosen", "rejected") for name, count in (("train", 48), ("eval", 4))}
+    if args.precompute_ref_log_probs:  # TRL shares the results through a file beside the dataset's.
+        data = {name: on_disk(each, folder / name) for name, each in data.items()}
     return wrap(trl.DPOTrainer)(
         llama(torch.float32, layers=2),
         None if lora else llama(torch.float32, layers=2),
