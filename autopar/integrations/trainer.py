@@ -64,12 +64,12 @@ class _TrainerAccelerator(Accelerator):
 @contextmanager
 def _stepping(prepared: AcceleratedModule) -> Iterator[None]:
     """A subclass may call `self.model`, as DPO does for its reference when the policy has adapters."""
-    original = prepared._engine.model
-    with prepared._routes.added([Route(original, prepared)]), same_checkpointing_afterwards(original):
+    with prepared._routes.added([Route(prepared._engine.model, prepared)]):
         yield
 
 
 class _Outermost:
+    model: Any
     _prepared: AcceleratedModule | None
     _parallel_model: Callable[[], AcceleratedModule]
     _check_model: Callable[[], None]
@@ -109,9 +109,14 @@ class _Outermost:
         with _stepping(self._parallel_model()):
             return super().prediction_step(*args, **kwargs)  # type: ignore[misc]
 
+    def compute_loss(self, *args: Any, **kwargs: Any) -> Any:
+        """TRL turns checkpointing off for its reference, and on again."""
+        with same_checkpointing_afterwards(self.model):
+            return super().compute_loss(*args, **kwargs)  # type: ignore[misc]
+
     def compute_ref_log_probs(self, *args: Any, **kwargs: Any) -> Any:
         """A method of TRL's preference trainers, which may call it ahead of training."""
-        with _stepping(self._parallel_model()):
+        with _stepping(self._parallel_model()), same_checkpointing_afterwards(self.model):
             return super().compute_ref_log_probs(*args, **kwargs)  # type: ignore[misc]
 
 
@@ -217,9 +222,8 @@ class _Innermost(TrainerFiles):
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
         """The plain Trainer's loss needs no other rank, so a pipeline computes it on its last stage, in one run."""
-        prepared, kind = self._parallel_model(), type(self)
-        is_plain = kind.compute_loss is transformers.Trainer.compute_loss and self.compute_loss_func is None
-        if prepared._replay is None or not is_plain or _overrides_step(kind):
+        prepared = self._parallel_model()
+        if prepared._replay is None or self.compute_loss_func is not None or _has_own_step(type(self)):
             return super().training_step(model, inputs, num_items_in_batch)
         model.train()
         inputs = self._prepare_inputs(inputs)
@@ -251,10 +255,10 @@ class _Innermost(TrainerFiles):
         return super().floating_point_ops(inputs) / self.get_tp_size()
 
 
-def _overrides_step(kind: type) -> bool:
-    """Such a class may read the loss that `training_step` returns."""
-    ours = (_Outermost, _Innermost, transformers.Trainer)
-    return any("training_step" in vars(each) for each in kind.__mro__ if each not in ours)
+def _has_own_step(kind: type) -> bool:
+    """Its loss may talk to other ranks, and it may read what `training_step` returns."""
+    subclasses = (each for each in kind.__mro__ if each not in (_Outermost, _Innermost, transformers.Trainer))
+    return any(vars(each).keys() & {"training_step", "compute_loss"} for each in subclasses)
 
 
 Trainer = adapt(transformers.Trainer)

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 
 import autopar
 from tests.integrations.jobs import GLOBAL_BATCH, TOLERANCE, as_under_torchrun, dp_size, llama, samples, traces
@@ -86,7 +86,12 @@ class Manual(Layered):
 
 def fit(kind, dp, folder, resume=None, precision="64-true", **options):
     rows = [each["input_ids"] for each in samples(24)]
-    training, held_out = (DataLoader(each, GLOBAL_BATCH // dp) for each in (rows[:16], rows[16:]))
+    # On several ranks Lightning adds this sampler itself, and the ranks' batches make up those of one.
+    sampler = None if "strategy" in options else DistributedSampler(rows[:16], num_replicas=1, rank=0)
+    training, held_out = (
+        DataLoader(rows[:16], GLOBAL_BATCH // dp, sampler=sampler),
+        DataLoader(rows[16:], GLOBAL_BATCH // dp),
+    )
     module, saver = kind(), ModelCheckpoint(folder, "{epoch}", monitor="held_out", save_top_k=-1)
     if module.automatic_optimization:
         options |= {"gradient_clip_val": 0.5, "accumulate_grad_batches": 2}
