@@ -11,6 +11,7 @@ from torch.optim.lr_scheduler import LambdaLR
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from autopar.formats.documents import read_document
+from autopar.integrations.replicas import Replicas
 from autopar.integrations.settings import refuse
 from autopar.strategy import Strategy
 from autopar.transformers_private import choose_devices_again
@@ -57,7 +58,7 @@ class DeepSpeedConfig:
             ("gradient_clipping", "max_grad_norm", args.max_grad_norm),
             ("gradient_accumulation_steps", "gradient_accumulation_steps", steps),
             ("train_micro_batch_size_per_gpu", "per_device_train_batch_size", batch),
-            ("train_batch_size", "global batch", batch * steps * args.world_size // (strategy.tp * strategy.pp)),
+            ("train_batch_size", "global batch", batch * steps * Replicas(strategy, 0, args.world_size).dp_size),
         ):
             _agreed(self.values, key, name, value)
         if "optimizer" in self.values:

@@ -19,9 +19,9 @@ class Replicas:
 
     def __init__(self, strategy: Strategy, rank: int, world_size: int) -> None:
         self._mesh, self._rank = mesh_of(with_degrees(strategy, world_size)), rank
-        self.dp_rank, self.dp_size = self._mesh.place("dp", rank)
+        self.dp_rank, self.dp_size = self._mesh.place("batch", rank)
         self.ranks_each = world_size // self.dp_size
-        self.first_ranks = list(self._mesh.group("dp", 0))
+        self.first_ranks = list(self._mesh.group("batch", 0))
         """One for each replica, in their order."""
         self.is_first = rank in self.first_ranks
 
@@ -34,7 +34,7 @@ class Replicas:
 
     def new_group(self) -> Any:
         """The ranks that have this rank's place in their replicas. All ranks call this."""
-        teams = dict.fromkeys(self._mesh.group("dp", rank) for rank in range(self._mesh.world_size))
+        teams = dict.fromkeys(self._mesh.group("batch", rank) for rank in range(self._mesh.world_size))
         return dist.new_subgroups_by_enumeration([list(team) for team in teams])[0]
 
 

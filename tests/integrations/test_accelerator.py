@@ -29,6 +29,8 @@ STRATEGIES = {
     "tp": (2, {"tp": 2}),
     "zero1": (2, {"zero": 1}),
     "pp": (2, {"pp": 2}),
+    "cp": (2, {"cp": 2}),
+    "zero_bubble": (2, {"pp": 2, "schedule": "zero_bubble"}),
     "dp_and_tp": (4, {"tp": 2, "zero": 2}),
     "dp_and_pp": (4, {"pp": 2, "zero": 3}),
 }

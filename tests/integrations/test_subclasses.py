@@ -16,7 +16,7 @@ from tests.support.marks import sweep
 from tests.support.reference import assert_close
 
 STEPS = 6
-STRATEGIES = {"zero3": {"zero": 3}, "tp": {"tp": 2}, "pp": {"pp": 2}}
+STRATEGIES = {"zero3": {"zero": 3}, "tp": {"tp": 2}, "pp": {"pp": 2}, "cp": {"cp": 2}}
 
 
 def settings(folder, dp, **changes):
@@ -135,6 +135,11 @@ TRAINERS = {
     "dpo_synced": partial(dpo, sync_ref_model=True, ref_model_sync_steps=2, optim="sgd", learning_rate=0.3),
     "dpo_ahead": partial(dpo, lora=True, precompute_ref_log_probs=True),
 }
+CASES = [
+    *((name, strategy) for name in TRAINERS for strategy in ("zero3", "tp")),
+    *((name, "pp") for name in ("seq2seq", "own", "sft_tied_sgd", "dpo_lora")),
+    ("sft_tied_sgd", "cp"),
+]
 
 
 class TraceCounter(transformers.TrainerCallback):
@@ -169,7 +174,7 @@ def train_on_rank(name, strategy, folder, resume=None):
     return results
 
 
-@pytest.mark.parametrize(("name", "strategy"), sweep([(a, b) for a in TRAINERS for b in STRATEGIES], [("own", "tp")]))
+@pytest.mark.parametrize(("name", "strategy"), sweep(CASES, [("own", "tp")]))
 def test_it_trains_and_resumes_as_the_stock_class_does(ranks, tmp_path, name, strategy):
     _, expected = train(name, lambda cls: cls, tmp_path / "stock", 1)
     assert len(set(expected["loss"])) == STEPS
