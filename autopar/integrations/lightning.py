@@ -90,7 +90,8 @@ class LightningStrategy(DDPStrategy):
     def setup(self, trainer: pl.Trainer) -> None:
         self.accelerator.setup(trainer)
         self._reset_optimizers_and_schedulers()
-        job, module = self._job(trainer), self.lightning_module
+        module: nn.Module = self.lightning_module
+        job = self._job(trainer)
         earlier = vars(module).get(_Compiled.NAME, _Compiled()).model
         if earlier is not None and earlier._compiled is not None:
             refuse(

@@ -60,7 +60,7 @@ class _Interrupted(BaseException):
 class PreparedModule(ParallelModule):
     _job: Job
     _compiled: ParallelModule | None
-    _successors: dict[nn.Parameter, nn.Parameter]
+    _successors: dict[torch.Tensor, torch.Tensor]
     _routes: Routes
     _replay: Replay | None
     _outline: Any

@@ -39,7 +39,7 @@ def compile(
     default all. `timeout` is how many seconds a rank waits for the others. If this refuses, the model is untouched.
     `passes` are your own graph transformations. `weights` is a hub name, or a folder or file of safetensors, to load
     shard by shard. A model built in `deferred()` gets its values from there, or else from its constructors.
-    `device` is where to train: by default the mesh's, the process group's or the model's, as docs/launching.md says.
+    `device` is where to train: by default the mesh's, the process group's or the model's, as the manual says.
     """
     engine = build_engine(model, strategy, weights, example_inputs, cluster, device, mesh, dump_dir, passes, timeout)
     with engine.world.all_or_none("compiling"):

@@ -26,7 +26,7 @@ def with_decoder_inputs(rows):
 
 def token_mean(output, labels, num_items_in_batch):
     """As the manual prints it."""
-    manual = (Path(__file__).parents[2] / "docs" / "integrations.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs" / "guides" / "libraries.md").read_text()
     exec(re.search(r"def token_mean.*?(?=```)", manual, re.S)[0], names := {"F": torch.nn.functional})
     return names["token_mean"](output, labels, num_items_in_batch)
 

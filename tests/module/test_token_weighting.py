@@ -13,7 +13,7 @@ from tests.support.marks import sweep
 from tests.support.reference import assert_close, whole
 from tests.support.zoo import VOCABULARY, ZOO
 
-MANUAL = Path(__file__).parents[2] / "docs" / "logging.md"
+MANUAL = Path(__file__).parents[2] / "docs" / "guides" / "logging.md"
 SAMPLES, LENGTH = 10, 11
 COUNTS = {1: [(7,), (0,)], 2: [(1, 100), (30, 0), (0, 0)], 4: [(1, 7, 30, 100), (0, 7, 0, 100), (0, 0, 0, 0)]}
 SETUPS = {
