@@ -66,7 +66,13 @@ def shell(command, folder, binaries, environment):
         port = probe.getsockname()[1]
     launch = {"PATH": f"{binaries}{os.pathsep}{os.environ['PATH']}", "PET_MASTER_PORT": str(port)}
     done = subprocess.run(
-        command, shell=True, cwd=folder, env=environment | launch, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+        command,
+        shell=True,
+        cwd=folder,
+        env=environment | launch,
+        text=True,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
     )
     assert done.returncode == 0, done.stdout
     return done.stdout
@@ -95,7 +101,12 @@ def follow(page, folder, binaries, environment):
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("page", WALKS, ids=name_of)
 def test_following_the_page_gives_what_it_shows(page, tmp_path):
-    follow(page, tmp_path, Path(sys.executable).parent, os.environ | {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""})
+    # The checkout need not be installed. test_packaging.py runs the real commands.
+    (binaries := tmp_path / "bin").mkdir()
+    for name, module in {"python": "", "torchrun": "-m torch.distributed.run", "autopar": "-m autopar"}.items():
+        (binaries / name).write_text(f'#!/bin/sh\nexec "{sys.executable}" {module} "$@"\n')
+        (binaries / name).chmod(0o755)
+    follow(page, tmp_path, binaries, os.environ | {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""})
 
 
 def given_names(code):

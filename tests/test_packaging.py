@@ -1,6 +1,7 @@
 """The package works when it is installed, not only from the checkout."""
 
 import os
+import re
 import subprocess
 import sys
 import sysconfig
@@ -10,20 +11,10 @@ from pathlib import Path
 
 import pytest
 
+import autopar
+from tests.test_docs import follow
+
 ROOT = Path(__file__).parents[1]
-TRAINING = """
-import sys, torch, autopar
-assert autopar.__file__.startswith(sys.prefix), autopar.__file__
-model = autopar.compile(torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Linear(8, 1)), {"zero": 3})
-optimizer, x, losses = torch.optim.SGD(model.parameters(), 0.05), torch.ones(2, 4), []
-for _ in range(5):
-    losses.append((model(x) - 3).square().mean())
-    losses[-1].backward()
-    optimizer.step()
-    optimizer.zero_grad()
-assert losses[-1] < losses[0]
-autopar.save("checkpoint", model, optimizer)
-"""
 
 
 def run(*command, cwd):
@@ -51,12 +42,32 @@ def test_an_installed_copy_trains_and_plans(source, tmp_path):
     # Borrowing the dependencies spares gigabytes of torch. Their .pth files, and so the checkout, stay out.
     (packages,) = (tmp_path / "env").glob("lib/*/site-packages")
     (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
-    (tmp_path / "train.py").write_text(TRAINING)
     (tmp_path / "passes.py").write_text("raise ImportError('a user module must not shadow ours')")
-    launcher = ("-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2)
-    run(python, *launcher, "train.py", cwd=tmp_path)
+    assert run(python, "-c", "import autopar; print(autopar.__file__)", cwd=tmp_path).startswith(str(tmp_path / "env"))
+    (launcher := tmp_path / "env/bin/torchrun").write_text(
+        f'#!/bin/sh\nexec "{python}" -m torch.distributed.run "$@"\n'
+    )
+    launcher.chmod(0o755)
+    follow(ROOT / "README.md", tmp_path, python.parent, _environment() | {"CUDA_VISIBLE_DEVICES": ""})
     plan = ("plan", "t5-11b", "--cluster", "8xa100-80gb", "--seq-len", 512, "--global-batch", 8, "--json")
     assert '"step_seconds"' in run(tmp_path / "env/bin/autopar", *plan, cwd=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "library"),
+    [
+        ("Trainer", "transformers"),
+        ("adapt", "accelerate"),
+        ("Accelerator", "accelerate"),
+        ("LightningStrategy", "lightning"),
+    ],
+)
+def test_a_missing_library_is_named_with_the_extra_that_installs_it(monkeypatch, name, library):
+    monkeypatch.setitem(sys.modules, library, None)
+    with pytest.raises(autopar.AutoparError, match=f"needs {library}") as refusal:
+        getattr(autopar.integrations, name)
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    assert any(each.startswith(library) for each in extras[re.search(r"autopar\[(\w+)\]", str(refusal.value))[1]])
 
 
 def test_every_package_is_listed():

@@ -22,6 +22,8 @@ WEIGHTS = "model.safetensors"
 INDEX = f"{WEIGHTS}.index.json"
 CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG = "config.json", "generation_config.json", "adapter_config.json"
 DIFFUSERS_WEIGHTS = "diffusion_pytorch_model.safetensors"
+USUAL_FILES = (WEIGHTS, INDEX, DIFFUSERS_WEIGHTS, f"{DIFFUSERS_WEIGHTS}.index.json")
+"""What a loader looks for in a folder."""
 _DTYPES = {
     "BOOL": torch.bool,
     "U8": torch.uint8,
@@ -111,7 +113,7 @@ def weight_map(index: Path) -> dict[str, str]:
 def catalogue(path: Path) -> dict[str, Stored]:
     """The tensors of a safetensors file, of an index, or of a folder with either."""
     if path.is_dir():
-        usual = [path / name for name in (WEIGHTS, INDEX) if (path / name).exists()]
+        usual = [path / name for name in USUAL_FILES if (path / name).exists()]
         found = usual[:1] or sorted(path.glob("*.safetensors.index.json")) or sorted(path.glob("*.safetensors"))
         if not found:
             raise AutoparError(f"{path} has no {WEIGHTS} or {INDEX}. {NO_PICKLES}")

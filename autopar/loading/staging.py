@@ -19,12 +19,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from autopar.errors import AutoparError
-from autopar.loading.files import ADAPTER_CONFIG, CONFIG, DIFFUSERS_WEIGHTS, GENERATION_CONFIG, INDEX, WEIGHTS
+from autopar.loading.files import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, USUAL_FILES
 
 _SCRATCH = ".autopar-export"
 _WEIGHT_FILES = re.compile(r"(diffusion_pytorch_)?model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
 _MODEL_CARD = "README.md"
-_LOOKED_FOR = (WEIGHTS, INDEX, ADAPTER_CONFIG, DIFFUSERS_WEIGHTS, f"{DIFFUSERS_WEIGHTS}.index.json")
 
 
 class Staging:
@@ -50,7 +49,7 @@ class Staging:
             self._switch(names)
             return
         # One file differs, or there is no earlier export and the file that loaders look for comes last.
-        for name in sorted(names, key=lambda name: name.name in _LOOKED_FOR):
+        for name in sorted(names, key=lambda name: name.name in (*USUAL_FILES, ADAPTER_CONFIG)):
             if name in changed:
                 (self._folder / name).parent.mkdir(parents=True, exist_ok=True)
                 (self.new / name).replace(self._folder / name)

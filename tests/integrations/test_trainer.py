@@ -237,5 +237,7 @@ def test_it_runs_under_torchrun(tmp_path):
 
 @pytest.mark.wide
 def test_importing_autopar_does_not_import_transformers():
-    check = "import sys, autopar.integrations; assert not {'transformers', 'accelerate'} & sys.modules.keys()"
+    check = (
+        "import sys, autopar.integrations; assert not {'transformers', 'accelerate', 'lightning'} & sys.modules.keys()"
+    )
     subprocess.run([sys.executable, "-c", check], check=True)

@@ -88,6 +88,9 @@ def export_denoisers(folder, strategy):
     model.save_pretrained(folder / "variant", state_dict=autopar.full_state_dict(model), variant="ema")
     if any(type(each) is not torch.nn.Parameter for each in original.parameters()) or model.dp_rank == 0:
         original.save_pretrained(folder / "original")
+    torch.nn.init.zeros_((blank := denoiser()).conv_in.weight)
+    again = autopar.compile(blank, strategy, example_inputs=NOISY, weights=folder / "shards")
+    torch.testing.assert_close(autopar.full_state_dict(again), autopar.full_state_dict(model), rtol=0, atol=0)
     model = autopar.compile(denoiser(with_adapters=True), strategy, example_inputs=NOISY)
     model.save_pretrained(folder / "adapters")
     model.fuse_lora()
