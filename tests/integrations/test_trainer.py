@@ -121,6 +121,32 @@ def test_it_resumes_under_another_strategy_and_ends_on_the_best_model(ranks, tmp
             assert_close(results, expected, tolerance=TOLERANCE)
 
 
+def losses_of_the_saved_run(kind, folder, dp, resume=None, **options):
+    model = llama(torch.float32)
+    rows = [{"input_ids": row, "labels": row} for row in torch.randint(48, (32, 7))]
+    saved = {
+        "optim": "adamw_torch_fused",
+        "learning_rate": 0.01,
+        "max_grad_norm": 1.0,
+        "gradient_accumulation_steps": 1,
+    }
+    trainer = kind(model, arguments(folder, dp, max_steps=4, **saved), train_dataset=rows, **options)
+    trainer.train(resume_from_checkpoint=resume)
+    return [each["loss"] for each in trainer.state.log_history if "loss" in each]
+
+
+def resume_the_saved_run(folder):
+    with as_under_torchrun():
+        start = str(Path(__file__).parents[1] / "files" / "trainer_checkpoint_v1")
+        return losses_of_the_saved_run(autopar.integrations.Trainer, folder, 1, start, strategy={"tp": 2})
+
+
+@pytest.mark.wide
+def test_what_the_first_release_saved_at_stage_3_resumes(ranks, tmp_path):
+    expected = losses_of_the_saved_run(transformers.Trainer, tmp_path, 1)
+    assert_close(ranks.run(2, resume_the_saved_run, tmp_path), [expected] * 2, tolerance=TOLERANCE)
+
+
 def run_from_files(folder):
     with as_under_torchrun():
         args = arguments(folder / "ours", 2, activation_checkpointing=True)
@@ -237,7 +263,6 @@ def test_it_runs_under_torchrun(tmp_path):
 
 @pytest.mark.wide
 def test_importing_autopar_does_not_import_transformers():
-    check = (
-        "import sys, autopar.integrations; assert not {'transformers', 'accelerate', 'lightning'} & sys.modules.keys()"
-    )
+    libraries = {"transformers", "accelerate", "lightning"}
+    check = f"import sys, autopar.integrations; assert not {libraries} & sys.modules.keys()"
     subprocess.run([sys.executable, "-c", check], check=True)
