@@ -53,6 +53,7 @@ def script(kind, dp, folder, resume=None, hook=False, dtype=torch.float64, dropo
         accelerator.register_save_state_pre_hook(lambda models, weights, folder: None)
     if resume:
         accelerator.load_state(resume)
+        scheduler.scheduler.gamma = 0.8 ** (1 / dp)  # It is saved, and the job that saved it may have had another dp.
     log, counts = [], []
     for number, tokens in enumerate(accelerator.skip_first_batches(loader, 4) if resume else loader):
         with accelerator.accumulate(model):
