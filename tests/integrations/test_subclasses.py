@@ -16,7 +16,7 @@ from tests.support.marks import sweep
 from tests.support.reference import assert_close
 
 STEPS = 6
-STRATEGIES = {"zero3": {"zero": 3}, "tp": {"tp": 2}, "pp": {"pp": 2}, "cp": {"cp": 2}}
+STRATEGIES = {"zero3": {"zero": 3}, "tp": {"tp": 2}, "pp": {"pp": 2}, "cp": {"cp": 2, "zero": 3}}
 
 
 def settings(folder, dp, **changes):
