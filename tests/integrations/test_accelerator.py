@@ -109,7 +109,7 @@ def assert_same_run(results, expected, *ignored, tolerance=TOLERANCE):
         assert_close(without(each, "answers", *ignored), without(expected, "answers", *ignored), tolerance=tolerance)
 
 
-@pytest.mark.parametrize("name", sweep(STRATEGIES, ["tp"]))
+@pytest.mark.parametrize("name", sweep(STRATEGIES, ["zero3"]))
 def test_a_script_trains_exports_and_resumes_as_under_the_plain_one(ranks, tmp_path, name):
     world_size, strategy = STRATEGIES[name]
     expected = stock(tmp_path / "stock")

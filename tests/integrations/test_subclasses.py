@@ -12,7 +12,6 @@ import transformers
 import autopar
 from autopar.integrations import adapt
 from tests.integrations.jobs import TOLERANCE, VOCABULARY, as_under_torchrun, dp_size, llama, samples, t5, traces
-from tests.support.marks import sweep
 from tests.support.reference import assert_close
 
 STEPS = 6
@@ -174,7 +173,8 @@ def train_on_rank(name, strategy, folder, resume=None):
     return results
 
 
-@pytest.mark.parametrize(("name", "strategy"), sweep(CASES, [("own", "tp")]))
+@pytest.mark.wide
+@pytest.mark.parametrize(("name", "strategy"), CASES)
 def test_it_trains_and_resumes_as_the_stock_class_does(ranks, tmp_path, name, strategy):
     _, expected = train(name, lambda cls: cls, tmp_path / "stock", 1)
     assert len(set(expected["loss"])) == STEPS
