@@ -116,6 +116,13 @@ class Accelerator(accelerate.Accelerator):
         """Not yet compiled, unless `model` is."""
         if isinstance(model, ParallelModule):
             strategy = with_precision(model.strategy, strategy.precision, "The Accelerator", is_compiled=True)
+            dynamo = self.state.dynamo_plugin
+            with_compiler(strategy, dynamo.backend.value.lower(), dynamo.mode, is_compiled=True)
+            refuse(
+                strategy.precision == "fp16" and self.scaler is None,
+                "This model is compiled for fp16, whose loss must be scaled. Give the Accelerator that precision too: "
+                "strategy={'precision': 'fp16'}.",
+            )
         job = Job(strategy, self._replicas, self.device, self._timeout_seconds, self._rebind_optimizers)
         self._prepared.append(weakref.ref(prepared := AcceleratedModule(model, job)))
         return prepared

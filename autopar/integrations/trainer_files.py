@@ -1,6 +1,7 @@
 """What a Trainer on a compiled model writes, and how it resumes. All ranks take part in each of these."""
 
 import os
+import shutil
 from functools import partial
 from typing import Any
 
@@ -24,6 +25,8 @@ class TrainerFiles(transformers.Trainer):
 
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
         model, folder = self._parallel_model(), self.args.output_dir if output_dir is None else output_dir
+        if self.args.save_only_model and self.args.should_save and os.path.isdir(stale := os.path.join(folder, FOLDER)):
+            shutil.rmtree(stale)  # An earlier run's weights would be loaded in place of these.
         if state_dict is None and (is_transformers(self.model) or is_peft(self.model)):
             model.save_pretrained(folder)
             write = partial(self._save_beside_the_model, folder)

@@ -225,3 +225,12 @@ def test_several_models_are_each_compiled_and_saved(ranks, tmp_path, strategy):
     with fresh_accelerate():
         expected, _ = two_models(accelerate.Accelerator, 1, tmp_path / "stock")
     assert_close(ranks.run(2, two_models_on_rank, strategy, tmp_path / "ours"), [expected] * 2, tolerance=TOLERANCE)
+
+
+@pytest.mark.parametrize(
+    ("compiled", "options", "message"),
+    [({"precision": "fp16"}, {}, "must be scaled"), ({}, {"dynamo_backend": "inductor"}, "without Inductor")],
+)
+def test_a_compiled_model_that_disagrees_with_the_accelerator_is_refused(compiled, options, message):
+    with fresh_accelerate(), pytest.raises(autopar.AutoparError, match=message):
+        autopar.integrations.Accelerator(**options).prepare(autopar.compile(nn.Linear(2, 2), compiled))

@@ -12,7 +12,17 @@ import torch
 import transformers
 
 import autopar
-from tests.integrations.jobs import GLOBAL_BATCH, TOLERANCE, as_under_torchrun, dp_size, llama, lora, samples, t5
+from tests.integrations.jobs import (
+    GLOBAL_BATCH,
+    TOLERANCE,
+    as_under_torchrun,
+    dp_size,
+    fresh_accelerate,
+    llama,
+    lora,
+    samples,
+    t5,
+)
 from tests.support.marks import sweep
 from tests.support.reference import assert_close
 
@@ -266,3 +276,16 @@ def test_importing_autopar_does_not_import_transformers():
     libraries = {"transformers", "accelerate", "lightning"}
     check = f"import sys, autopar.integrations; assert not {libraries} & sys.modules.keys()"
     subprocess.run([sys.executable, "-c", check], check=True)
+
+
+@pytest.mark.wide
+def test_a_second_run_into_one_folder_ends_on_its_own_best_model(tmp_path):
+    def trained(folder, **changes):
+        model, rows = llama(torch.float32), [{"input_ids": row, "labels": row} for row in torch.arange(28).view(4, 7)]
+        given = arguments(folder, 1, **EVERY_STEP | {"max_steps": 1, "load_best_model_at_end": True} | changes)
+        with fresh_accelerate():
+            autopar.integrations.Trainer(model, given, train_dataset=rows, eval_dataset=rows).train()
+        return dict(model.state_dict())
+
+    trained(tmp_path / "used", learning_rate=0.5)
+    assert_close(*(trained(tmp_path / name, learning_rate=0.001, save_only_model=True) for name in ("used", "new")))
