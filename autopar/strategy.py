@@ -223,10 +223,11 @@ def setting(strategy: Strategy, name: str, module: str) -> tuple[Any, str | None
     if not strategy.overrides:
         return getattr(strategy, name), None
     parts = module.split(".")
+    scopes = [".".join(parts[: count + 1]) for count in range(len(parts) if module else 0)]
     for pattern, settings in reversed(list(strategy.overrides.items())):
-        if name in settings:
-            for scope in (".".join(parts[: count + 1]) for count in range(len(parts))):
-                if scope and fnmatch.fnmatchcase(scope, pattern):
+        if name in settings and (pattern in scopes or "*" in pattern or "?" in pattern or "[" in pattern):
+            for scope in scopes:
+                if fnmatch.fnmatchcase(scope, pattern):
                     return settings[name], scope
     return getattr(strategy, name), None
 

@@ -1,6 +1,7 @@
 """Predict the step time, memory and outcome of published training runs: predict_runs.py IN.csv OUT.csv
 
-The planner's estimator prices each row, with an execution profile that follows from the input columns.
+The planner's estimator prices each row with the planner's constants. What a row's software runs, and keeps in memory,
+follows from the input columns.
 """
 
 import argparse
@@ -17,22 +18,16 @@ import torch
 from published.emulation import ExecutionProfile
 from published.model import Shape, attention_cores, equal_layers, estimator_of, every_second_product, whole_blocks
 
-from autopar.cost_models.hardware import FITTED, GIB, Cluster
+from autopar.cost_models.constants import FITTED, Constants
+from autopar.cost_models.hardware import GIB, Cluster, with_constants
 from autopar.errors import AutoparError, StrategyError
+from autopar.formats.cluster import NETWORK_SHARE
 from autopar.planner.estimator import Estimate
 from autopar.planner.stacks import KEPT
 from autopar.strategy import Strategy
 
-PREDICTED = ("predicted_step_seconds", "predicted_memory_gib", "predicted_outcome")
-SOFTWARE = {
-    "early_attention": 0.539,
-    "megatron_a100_product": 0.987,
-    "kernel_launch_seconds": 20.5e-6,
-    "collective_launch_seconds": 261e-6,
-}
-"""Constants of the published runs' software, which `plan` never uses. score_runs.py fits them."""
-_FULL = 0.92
-"""The share of a device above which a run is called out of memory. Context and fragmentation take the rest."""
+_FIRST_FLASH_SPEED = 0.55
+"""Of the first flash attention kernels, beside FlashAttention-2, whose paper reports 1.7 to 3 times their speed."""
 _CHOICES = {"arch": ("gpt", "mpt", "llama"), "recompute": ("none", "selective", "full"), "dtype": ("bf16", "fp16")}
 _BLANKS = {"inter_node_gbps": "0", "virtual_stages": "1", "gpus_per_node": "8", "torch_compile": "false"}
 
@@ -95,7 +90,8 @@ class Run:
         return max(1, round(self.global_batch / (self.dp * self.micro_batch)))
 
 
-def cluster_of(run: Run) -> Cluster:
+def cluster_of(run: Run, constants: Constants = FITTED) -> Cluster:
+    """A preset, with what a cluster file would state. MPT's runs used the first flash attention kernels."""
     match = re.fullmatch(r"(v100|a100|h100|h200|b200)(?:-sxm\d?)?(?:-(\d+)gb)?(?:-sxm\d?)?(-hbm2e)?", run.gpu)
     if not match:
         raise StrategyError(f"Unknown GPU {run.gpu!r}. Use v100, a100, h100, h200 or b200, as in a100 or a100-40gb.")
@@ -107,21 +103,15 @@ def cluster_of(run: Run) -> Cluster:
         device = replace(device, memory_bytes_per_second=device.memory_bytes_per_second * 2400 / 3350)
     if match[1] == "h100" and match[3]:
         # This part is capped at 500 of 700 W, and power grows with about the cube of the clock.
-        device = replace(device, flops_16=device.flops_16 * (500 / 700) ** (1 / 3))
-    if run.inter_node_gbps:
-        network = replace(network, bytes_per_second=FITTED["network_efficiency"] * run.inter_node_gbps * 1e9 / 8)
-    devices = run.dp * run.tp * run.pp
-    return replace(cluster, device=device, devices=devices, devices_per_node=run.gpus_per_node, between_nodes=network)
-
-
-def with_software(cluster: Cluster, run: Run, constants: Mapping[str, float]) -> Cluster:
-    """MPT's runs used the first flash kernels. Megatron's faster products have been measured on A100s only."""
-    device = cluster.device
+        clock = (500 / 700) ** (1 / 3)
+        device = replace(device, flops_16=device.flops_16 * clock, peak_flops_16=device.peak_flops_16 * clock)
+    # Where the source is silent, each GPU has a network card, as in the preset.
+    rate = NETWORK_SHARE * run.inter_node_gbps * 1e9 / 8 or network.bytes_per_second * run.gpus_per_node / 8
+    device = with_constants(replace(cluster, device=device), constants).device
     if run.arch == "mpt":
-        device = replace(device, attention_efficiency=device.attention_efficiency * constants["early_attention"])
-    if device.name.startswith("a100") and not run.is_fsdp and not run.is_deepspeed:
-        device = replace(device, product_efficiency=constants["megatron_a100_product"])
-    return replace(cluster, device=device)
+        device = replace(device, attention_efficiency=device.attention_efficiency * _FIRST_FLASH_SPEED)
+    devices, network = run.dp * run.tp * run.pp, replace(network, bytes_per_second=rate)
+    return replace(cluster, device=device, devices=devices, devices_per_node=run.gpus_per_node, between_nodes=network)
 
 
 def shape_of(run: Run) -> Shape:
@@ -130,8 +120,9 @@ def shape_of(run: Run) -> Shape:
     kv_heads = max(run.kv_heads, run.tp)
     # Only Megatron repeats all of a block, and one that ends in dropout has nothing to leave out.
     reentrant = run.recompute == "full" and run.arch != "gpt" and not run.is_fsdp
+    fused_qkv = run.heads % kv_heads == 0 and not (run.is_fsdp and run.arch == "llama")
     sizes = (run.hidden, run.heads, kv_heads, run.ffn_hidden, vocab)
-    return Shape(run.arch, *sizes, run.flash_attention, plain, reentrant)
+    return Shape(run.arch, *sizes, run.flash_attention, plain, reentrant, fused_qkv)
 
 
 def profile_of(run: Run) -> ExecutionProfile:
@@ -154,7 +145,11 @@ def profile_of(run: Run) -> ExecutionProfile:
         blocking_messages=True,
         gradient_copies=2 if run.is_deepspeed else 1,
         widens_gradients=not run.is_fsdp and not is_wide,
-        launch_seconds=(SOFTWARE["kernel_launch_seconds"], SOFTWARE["collective_launch_seconds"]),
+        has_megatron_kernels=not run.is_fsdp,
+        overlaps=not run.is_fsdp and not run.is_deepspeed,
+        # Megatron's products read and write the buffer. DeepSpeed widens each gradient and then adds it.
+        accumulation_bytes=0 if run.is_fsdp else 18 if run.is_deepspeed else 6 if is_wide else 2,
+        adds_separately=run.is_deepspeed,
     )
 
 
@@ -175,9 +170,8 @@ def estimate_of(run: Run) -> Estimate:
         recompute="none",
         micro_batches=run.rounds,
     )
-    cluster = with_software(cluster_of(run), run, SOFTWARE)
     # A shortened trace stands for no fewer blocks than it has.
-    estimator = estimator_of(shape_of(run), max(run.layers, KEPT), run.seq_len, cluster, profile_of(run))
+    estimator = estimator_of(shape_of(run), max(run.layers, KEPT), run.seq_len, cluster_of(run), profile_of(run))
     return estimator.estimate(strategy, run.rounds * run.micro_batch)
 
 
@@ -202,10 +196,17 @@ def estimates(rows: list[dict[str, str]]) -> Iterator[tuple[Run, Estimate]]:
         raise SystemExit(2) from None
 
 
-def prediction(run: Run, found: Estimate) -> dict[str, str]:
-    peak = found.peak_bytes
-    outcome = "ok" if peak <= _FULL * found.cluster.device.memory_bytes else "oom"
-    return dict(zip(PREDICTED, (f"{found.step_seconds:.6g}", f"{peak / GIB:.2f}", outcome), strict=True))
+def prediction(found: Estimate) -> dict[str, str]:
+    """A run is predicted to end well if `plan` would say that it fits."""
+    low, high = found.prediction.likely_seconds
+    return {
+        "predicted_step_seconds": f"{found.step_seconds:.6g}",
+        "predicted_memory_gib": f"{found.peak_bytes / GIB:.2f}",
+        "predicted_outcome": "ok" if found.fits else "oom",
+        "predicted_low_seconds": f"{low:.6g}",
+        "predicted_high_seconds": f"{high:.6g}",
+        "predicted_device_gib": f"{found.footprint_bytes / GIB:.2f}",
+    }
 
 
 def main() -> None:
@@ -215,7 +216,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if not arguments.runs.is_file() or not (rows := read_rows(arguments.runs)):
         parser.error(f"{arguments.runs} is not a CSV file with runs in it.")
-    rows = [row | prediction(*each) for row, each in zip(rows, estimates(rows), strict=True)]
+    rows = [row | prediction(found) for row, (_, found) in zip(rows, estimates(rows), strict=True)]
     with arguments.out.open("w", newline="", encoding="utf-8") as file:
         writer = csv.DictWriter(file, list(rows[0]))
         writer.writeheader()

@@ -1,11 +1,16 @@
 """The bytes, time and scratch memory of one collective, as each backend runs it."""
 
+from collections.abc import Hashable
+from functools import lru_cache
+from typing import get_args
+
 import sympy
 
 from autopar.cost_models.hardware import Cluster
+from autopar.cost_models.timeline import Sharing
 from autopar.ir.collectives import Collective, pairs_up
 from autopar.ir.facts import Size
-from autopar.ir.mesh import SPLITTING_AXES, Mesh
+from autopar.ir.mesh import SPLITTING_AXES, Axis, Mesh
 
 
 def sent_bytes(call: Collective, mesh: Mesh) -> sympy.Expr:
@@ -41,6 +46,26 @@ def _nccl_step_seconds(call: Collective, ranks: int, nodes: int, cluster: Cluste
         # With one rank to a node, gathers and scatters have trees too.
         return levels * across
     return (ranks - nodes) * inside + (nodes - 1) * across
+
+
+@lru_cache(maxsize=256)
+def sharing(mesh: Mesh, cluster: Cluster) -> Sharing:
+    """Two axes that together ask more of a node's links, or of its network, than there is slow each other down."""
+    axes = [axis for axis in get_args(Axis) if mesh.size(axis) > 1]
+    stolen: dict[Hashable, float] = dict.fromkeys(axes, cluster.device.stolen_share)
+    if cluster.backend == "gloo":
+        return Sharing(stolen | {"offload": cluster.device.stolen_share}, {})
+
+    def loads(axis: Axis) -> tuple[float, float]:
+        nodes = cluster.nodes(mesh, axis)
+        inside = cluster.link(mesh, axis).bytes_per_second / cluster.within_node.bytes_per_second
+        return inside * (nodes < mesh.size(axis)), float(nodes > 1)
+
+    def lost(one: Axis, other: Axis) -> float:
+        return max(a + b - 1 for a, b in zip(loads(one), loads(other), strict=True))
+
+    rivals = {one: {other: lost(one, other) for other in axes if other != one} for one in axes}
+    return Sharing(stolen, {one: {k: v for k, v in own.items() if v > 0} for one, own in rivals.items()})
 
 
 def scratch_bytes(call: Collective, mesh: Mesh, rank: int, backend: str) -> Size:

@@ -10,14 +10,32 @@ from typing import Any, Literal
 import psutil
 import torch
 
+from autopar.cost_models.constants import FITTED, Constants
 from autopar.errors import StrategyError
-from autopar.formats.cluster import MOST_DEVICES, ClusterFile, read_cluster
+from autopar.formats.cluster import (
+    LINK_SHARE,
+    MEMORY_SHARE,
+    MOST_DEVICES,
+    NETWORK_SHARE,
+    PRODUCT_SHARE,
+    ClusterFile,
+    read_cluster,
+)
 from autopar.formats.documents import looks_like_path
 from autopar.ir.mesh import Axis, Mesh
 
 GIB = 2**30
-RESERVE = 0.1
-"""The share of a device's memory left for its context, NCCL's buffers and the allocator's fragmentation."""
+_CPU_RESERVE = 0.1
+_CONTEXT_BYTES = GIB
+"""The driver, the CUDA context, the kernels' code and the libraries' workspaces."""
+_AXIS_BYTES = 3 * GIB // 2
+"""NCCL's buffers for one mesh axis, and the allocator's pool for its stream, which no other stream can use."""
+_LARGEST_FIXED_SHARE = 0.15
+"""Small GPUs have fewer multiprocessors and links, and need less of both."""
+_FRAGMENTATION = 0.08
+"""What the allocator holds in pieces too small to use, as a share of what is allocated."""
+_BOARD_OF_FOUR = 4
+_SLOWEST_NVLINK = 100e9
 
 
 @dataclass(frozen=True)
@@ -26,11 +44,11 @@ class Device:
     memory_bytes: int
     memory_bytes_per_second: float
     flops_16: float
-    """Sustained FLOP/s of a large matrix product in bf16 or fp16; the next two in fp32 and fp64."""
+    """The best measured FLOP/s of a large matrix product in bf16 or fp16; the next two in fp32 and fp64."""
     flops_32: float
     flops_64: float
     op_seconds: float = 5e-6
-    """The fixed cost of launching one op."""
+    """The fixed cost of one op on the device."""
     threads: int = 1
     """Of a CPU. Some kernels give each one a buffer."""
     product_efficiency: float = 1.0
@@ -39,8 +57,17 @@ class Device:
     """The same for fused attention."""
     streaming_efficiency: float = 1.0
     """The share of the memory's rate that all other kernels reach."""
-    exposed_share: float = 0.0
-    """How much of the shorter of a product's arithmetic and traffic the longer fails to hide. It slows thin ones."""
+    peak_flops_16: float = 0.0
+    """The data sheet's, without sparsity. 0 where there is none."""
+    multiprocessors: int = 0
+    """Of a GPU. A product that cannot keep all of them busy is slower."""
+    launch_seconds: float = 0.0
+    """The host's time per kernel, which it spends while a GPU runs earlier ones. The next one is per collective."""
+    collective_launch_seconds: float = 0.0
+    stolen_share: float = 0.5
+    """Of a collective's time, what it takes from compute. Gloo moves bytes with the cores that compute."""
+    rank_spread: float = 0.0
+    """The standard deviation of the devices' speeds, as a share."""
     host_bytes_per_second: float = 20e9
     """Between the device and pinned host memory, one way. The default is what PCIe 4 reaches."""
     disk_bytes_per_second: float = 2e9
@@ -50,6 +77,10 @@ class Device:
 
     def flops(self, dtype: torch.dtype) -> float:
         return {8: self.flops_64, 4: self.flops_32}.get(dtype.itemsize, self.flops_16)
+
+    def peak_flops(self, dtype: torch.dtype) -> float:
+        """What MFU is a share of. Without a data sheet, that is the measured rate."""
+        return self.flops(dtype) * (self.peak_flops_16 / self.flops_16 or 1.0)
 
 
 @dataclass(frozen=True)
@@ -87,9 +118,28 @@ class Cluster:
                 raise
         return _from_file(read_cluster(str(preset_or_path)))
 
+    def room_bytes(self, axes: int) -> int:
+        """What tensors may take of a device, in a job that talks along so many mesh axes."""
+        if self.backend == "gloo":
+            return int(self.device.memory_bytes * (1 - _CPU_RESERVE))
+        return int((self.device.memory_bytes - self._fixed_bytes(axes)) / (1 + _FRAGMENTATION))
+
+    def footprint_bytes(self, peak_bytes: int, axes: int) -> int:
+        """What a GPU has in use, as `nvidia-smi` shows it, when tensors take `peak_bytes`."""
+        return int(peak_bytes * (1 + _FRAGMENTATION) + self._fixed_bytes(axes))
+
+    def _fixed_bytes(self, axes: int) -> float:
+        return min(_CONTEXT_BYTES + axes * _AXIS_BYTES, _LARGEST_FIXED_SHARE * self.device.memory_bytes)
+
     @property
     def usable_bytes(self) -> int:
-        return int(self.device.memory_bytes * (1 - RESERVE))
+        """Under plain data parallelism."""
+        return self.room_bytes(self.devices > 1)
+
+    @property
+    def straggling(self) -> float:
+        """By what share the slowest device is slower than the mean: the expected maximum of so many normal draws."""
+        return self.device.rank_spread * math.sqrt(2 * math.log(self.devices))
 
     def nodes(self, mesh: Mesh, axis: Axis) -> int:
         """How many a group along `axis` spans. Where groups differ, one that crosses a boundary counts."""
@@ -101,71 +151,68 @@ class Cluster:
     def link(self, mesh: Mesh, axis: Axis) -> Link:
         """The slowest link in a ring along `axis`, with one ring's share of its bandwidth."""
         if self.nodes(mesh, axis) == 1:
-            return self.within_node
+            return self._link_within(mesh.size(axis))
         rings_per_node = min(mesh.stride(axis), self.devices_per_node)
         shared = min(self.between_nodes.bytes_per_second / rings_per_node, self.within_node.bytes_per_second)
         return replace(self.between_nodes, bytes_per_second=shared)
 
-
-# Fitted to published runs by benchmarks/score_runs.py, as docs/cost-model.md describes.
-FITTED = {
-    "ampere_product": 0.795,
-    "ampere_attention": 0.70,
-    "hopper_product": 0.723,
-    "hopper_attention": 0.422,
-    "blackwell_product": 0.619,
-    "streaming_efficiency": 0.966,
-    "exposed_share": 1.0,
-    "op_seconds": 7.37e-6,
-    "hop_seconds": 3.31e-6,
-    "nvlink_efficiency": 0.8,
-    "network_efficiency": 0.95,
-}
-_GENERATIONS = {"v": "ampere", "a": "ampere", "h": "hopper", "b": "blackwell"}
+    def _link_within(self, ranks: int) -> Link:
+        """A board of four GPUs has no switch: each has a third of its NVLinks to each of the others."""
+        rate = self.within_node.bytes_per_second
+        if self.backend == "gloo" or self.devices_per_node != _BOARD_OF_FOUR or rate < _SLOWEST_NVLINK or ranks == 1:
+            return self.within_node
+        return replace(self.within_node, bytes_per_second=rate * (ranks - 1) / (_BOARD_OF_FOUR - 1))
 
 
-def with_constants(nominal: Cluster, constants: dict[str, float]) -> Cluster:
-    """`nominal` has its links' vendor rates. A generation that lacks a constant takes Hopper's."""
-    generation = _GENERATIONS[nominal.device.name[0]]
+_AMPERE_SHARE = 271 / 312
+"""Of the A100's data sheet, its best measured matrix rate."""
+_FIRST_HOPPER_FLOPS = 500e12
+
+
+def with_constants(cluster: Cluster, constants: Constants) -> Cluster:
+    """For GPUs whose best measured matrix rate and data sheet are both known."""
+    device = cluster.device
+    burst, is_ampere = device.flops_16 / device.peak_flops_16, device.peak_flops_16 < _FIRST_HOPPER_FLOPS
+    fitted = replace(
+        device,
+        product_efficiency=constants.product_efficiency * (burst / _AMPERE_SHARE) ** constants.throttling,
+        attention_efficiency=constants.ampere_attention if is_ampere else constants.hopper_attention,
+        streaming_efficiency=constants.streaming_efficiency,
+        launch_seconds=constants.launch_seconds,
+        collective_launch_seconds=constants.collective_launch_seconds,
+        stolen_share=constants.stolen_share,
+        rank_spread=constants.rank_spread,
+    )
+    return replace(cluster, device=fitted)
+
+
+def _node(
+    name: str, gib: int, memory: float, tflops: tuple[float, ...], multiprocessors: int, nvlink: float, gbps: int
+) -> Cluster:
+    """From vendor figures. `tflops` has the data sheet's for 16 bits, and the best measured for 16, 32 and 64."""
+    peak, flops_16, flops_32, flops_64 = (each * 1e12 for each in tflops)
     device = replace(
-        nominal.device,
-        op_seconds=constants["op_seconds"],
-        product_efficiency=constants[f"{generation}_product"],
-        attention_efficiency=constants.get(f"{generation}_attention", constants["hopper_attention"]),
-        streaming_efficiency=constants["streaming_efficiency"],
-        exposed_share=constants["exposed_share"],
+        Device(name, gib * GIB, MEMORY_SHARE * memory * 1e9, flops_16, flops_32, flops_64, op_seconds=4e-6),
+        peak_flops_16=peak,
+        multiprocessors=multiprocessors,
+        host_bytes_per_second=LINK_SHARE * 1e9 * {"v": 16, "a": 32}.get(name[0], 64),
+        # Half of a node's memory, taken to be 512 GiB with V100s and 1 TiB with the others.
+        host_memory_bytes=(32 if name[0] == "v" else 64) * GIB,
     )
-    within, between = (
-        replace(link, bytes_per_second=link.bytes_per_second * constants[efficiency])
-        for link, efficiency in (
-            (nominal.within_node, "nvlink_efficiency"),
-            (nominal.between_nodes, "network_efficiency"),
-        )
-    )
-    within = replace(within, hop_seconds=constants["hop_seconds"])
-    return replace(nominal, device=device, within_node=within, between_nodes=between)
-
-
-def _node(name: str, gib: int, memory: float, tflops: tuple[float, float, float], nvlink: float, gbps: int) -> Cluster:
-    """From vendor figures. A plain copy reaches about 85% of the memory bandwidth."""
-    flops_16, flops_32, flops_64 = (each * 1e12 for each in tflops)
-    host = 0.77e9 * {"v": 16, "a": 32}.get(name[0], 64)
-    device = Device(name, gib * GIB, 0.85 * memory * 1e9, flops_16, flops_32, flops_64, host_bytes_per_second=host)
-    # Half of a node's memory, taken to be 512 GiB with V100s and 1 TiB with the others.
-    device = replace(device, host_memory_bytes=(32 if name[0] == "v" else 64) * GIB)
-    links = Link(15e-6, 0, nvlink * 1e9), Link(30e-6, 5e-6, gbps * 1e9 / 8)
+    links = Link(15e-6, 3.4e-6, LINK_SHARE * nvlink * 1e9), Link(30e-6, 5e-6, NETWORK_SHARE * gbps * 1e9 / 8)
     return with_constants(Cluster(device, 8, 8, *links), FITTED)
 
 
 _PRESETS = {
     each.device.name: each
     for each in (
-        _node("v100-32gb", 32, 900, (100, 14, 7), 150, 400),
-        _node("a100-40gb", 40, 1555, (271, 18, 18), 300, 1600),
-        _node("a100-80gb", 80, 2039, (271, 18, 18), 300, 1600),
-        _node("h100-80gb", 80, 3350, (795, 54, 54), 450, 3200),
-        _node("h200-141gb", 140, 4800, (795, 54, 54), 450, 3200),
-        _node("b200-180gb", 178, 8000, (1745, 64, 32), 900, 3200),
+        # No best rate is published for the V100, so it takes the A100's share.
+        _node("v100-32gb", 32, 900, (125, 125 * _AMPERE_SHARE, 14, 7), 80, 150, 400),
+        _node("a100-40gb", 40, 1555, (312, 271, 18, 18), 108, 300, 1600),
+        _node("a100-80gb", 80, 2039, (312, 271, 18, 18), 108, 300, 1600),
+        _node("h100-80gb", 80, 3350, (989, 795, 54, 54), 132, 450, 3200),
+        _node("h200-141gb", 140, 4800, (989, 795, 54, 54), 132, 450, 3200),
+        _node("b200-180gb", 178, 8000, (2250, 1745, 64, 32), 148, 900, 3200),
     )
 }
 _FLOPS_PER_CLOCK = {
@@ -184,12 +231,35 @@ _SUSTAINED = 0.85
 _SHORT_NAMES = {name.partition("-")[0]: name for name in _PRESETS}
 
 
+_WITHOUT_A_BASE = ("name", "flops_32", "flops_64", "host_bytes_per_second", "host_memory_bytes")
+
+
+def _at_rate(typical: Device, flops_16: float, is_measured: bool) -> Device:
+    """A GPU like `typical` whose file states a rate. It keeps up the same share of its data sheet."""
+    if is_measured:
+        return replace(typical, peak_flops_16=max(typical.peak_flops_16, flops_16))
+    scale = typical.flops_16 / typical.peak_flops_16 / PRODUCT_SHARE
+    return replace(
+        typical,
+        peak_flops_16=flops_16 / PRODUCT_SHARE,
+        product_efficiency=typical.product_efficiency * scale,
+        attention_efficiency=typical.attention_efficiency * scale,
+    )
+
+
 def _from_file(file: ClusterFile) -> Cluster:
     settings = file.settings
     if file.base is None:
         # A bandwidth stays as it is here only if no collective uses that link.
         flops = file.device["flops_16"]
         device = Device("custom", 0, 0.0, flops, flops / 16, flops / 32)
+        if settings.get("backend") != "gloo":
+            nearest = min(_PRESETS.values(), key=lambda each: abs(math.log(each.device.flops_16 / flops))).device
+            device = replace(
+                _at_rate(nearest, flops, file.is_measured),
+                **{each: getattr(device, each) for each in _WITHOUT_A_BASE},
+                **({"product_efficiency": 1.0} if file.is_measured else {}),
+            )
         base = Cluster(device, 1, 1, Link(15e-6, 3e-6, 1e11), Link(30e-6, 5e-6, 1e11))
     else:
         try:
@@ -199,6 +269,8 @@ def _from_file(file: ClusterFile) -> Cluster:
                 base = preset(f"{settings.get('devices_per_node', settings['devices'])}xcpu")
         except StrategyError as error:
             file.base.fail(str(error).removeprefix(f"{file.base.source}: "))
+        if "flops_16" in file.device and base.backend == "nccl":
+            base = replace(base, device=_at_rate(base.device, file.device["flops_16"], file.is_measured))
     links = {name: replace(getattr(base, name), **stated) for name, stated in file.links.items()}
     return replace(base, device=replace(base.device, **file.device), **settings, **links)
 
@@ -243,9 +315,11 @@ def _estimated(properties: Any) -> Cluster:
         typical.device,
         # Some drivers report no clock.
         flops_16=flops_16 or typical.device.flops_16,
+        peak_flops_16=flops_16 / _SUSTAINED or typical.device.peak_flops_16,
+        multiprocessors=properties.multi_processor_count,
         flops_32=flops_32 or typical.device.flops_32,
         flops_64=flops_64 or typical.device.flops_64,
-        memory_bytes_per_second=0.85 * memory_rate or typical.device.memory_bytes_per_second,
+        memory_bytes_per_second=MEMORY_SHARE * memory_rate or typical.device.memory_bytes_per_second,
     )
     return replace(
         typical, device=device, within_node=replace(typical.within_node, bytes_per_second=device.host_bytes_per_second)

@@ -7,9 +7,9 @@ from functools import cached_property
 from operator import attrgetter
 
 import numpy as np
-from torch import fx
 
 from autopar.cost_models import communication, offload
+from autopar.cost_models.constants import LIKELY_RANGE
 from autopar.cost_models.costs import CostModel
 from autopar.cost_models.pipeline import pipeline_seconds
 from autopar.cost_models.profile import Profile
@@ -29,7 +29,7 @@ class StageCost:
 
     def __init__(self, profile: Profile) -> None:
         self.profile, self.program, self.costs = profile, profile.program, profile.costs
-        self._nodes = profile.unrolling.nodes
+        self._nodes, self.sharing = profile.unrolling.nodes, profile.costs.sharing(profile.program)
         self.calls: dict[int, Collective] = {
             position: collective(self.program, node, self.program.rank)
             for position, node in enumerate(self._nodes)
@@ -37,9 +37,30 @@ class StageCost:
         }
 
     @cached_property
-    def compute_seconds(self) -> np.ndarray:
+    def kernel_seconds(self) -> np.ndarray:
         """Per position."""
         return np.array([self.costs.node_seconds(node) for node in self._nodes])
+
+    @cached_property
+    def _in_phase(self) -> dict[Phase, np.ndarray]:
+        phases = np.array([PHASES.index(facts(node).phase) for node in self._nodes])
+        return {phase: phases == number for number, phase in enumerate(PHASES)}
+
+    @cached_property
+    def starved_seconds(self) -> np.ndarray:
+        """Per position, how long the device waits for the host. It is spread evenly over a phase's kernels."""
+        counts, starved = self.profile.unrolling.counts, np.zeros(len(self._nodes))
+        for phase in PHASES[:2]:
+            is_kernel = self._in_phase[phase] & (self.kernel_seconds > 0)
+            own = [each for each in self.calls if self._in_phase[phase][each] and self.transfers[each][1]]
+            launched = [each for each in own if not is_deferrable(self.program, self._nodes[each])]
+            inline = {
+                each: self.transfers[each][1] for each in own if self._nodes[each].target not in ops.BUCKET_STARTS
+            }
+            if kernels := counts[is_kernel].sum():
+                busy = (self.kernel_seconds * counts)[is_kernel].sum() + self.total(inline)
+                starved[is_kernel] = self.costs.starved_seconds(busy, kernels, counts[launched].sum()) / kernels
+        return starved
 
     @cached_property
     def transfers(self) -> dict[int, tuple[str, float]]:
@@ -58,7 +79,8 @@ class StageCost:
     def events(self, phase: Phase, defers: bool = False) -> Iterator[Event]:
         """With `defers`, of a backward that is not the step's last."""
         unrolling, nodes = self.profile.unrolling, self._nodes
-        in_phase = np.array([facts(node).phase == phase for node in nodes], dtype=bool)
+        if not (in_phase := self._in_phase[phase]).any():
+            return
         awaited = {
             position: self.profile.positions[ops.operand(node).name]
             for position, node in enumerate(nodes)
@@ -67,7 +89,7 @@ class StageCost:
         skipped = {each for each in self.calls if defers and is_deferrable(self.program, nodes[each])}
         is_event = np.zeros(len(nodes), dtype=bool)
         is_event[[each for each in (*self.transfers, *awaited) if awaited.get(each, each) not in skipped]] = True
-        elapsed = np.cumsum((self.compute_seconds * in_phase)[unrolling.origins])
+        elapsed = np.cumsum(((self.kernel_seconds + self.starved_seconds) * in_phase)[unrolling.origins])
         moments, done = np.flatnonzero((is_event & in_phase)[unrolling.origins]), 0.0
         for now, position, repetition in zip(
             *(each[moments].tolist() for each in (elapsed, unrolling.origins, unrolling.repetitions)), strict=True
@@ -84,13 +106,13 @@ class StageCost:
 
     @cached_property
     def timelines(self) -> dict[Phase, Timeline]:
-        return {phase: simulate(self.events(phase), self.costs.cluster.backend) for phase in PHASES}
+        return {phase: simulate(self.events(phase), self.sharing) for phase in PHASES}
 
     @cached_property
     def early_backward(self) -> Timeline:
-        if self.costs.micro_batches == 1:
+        if self.costs.micro_batches == 1 or not any(is_deferrable(self.program, self._nodes[i]) for i in self.calls):
             return self.timelines["backward"]
-        return simulate(self.events("backward", defers=True), self.costs.cluster.backend)
+        return simulate(self.events("backward", defers=True), self.sharing)
 
     def optimizer_events(self) -> list[Event]:
         if not self.program.trains:
@@ -104,24 +126,14 @@ class StageCost:
         """Of something per position, at full depth."""
         return sum(amount * int(self.profile.unrolling.counts[position]) for position, amount in amounts.items())
 
-    @property
-    def flops(self) -> float:
-        """Of one micro-batch, without what backward computes again."""
-
-        def own(node: fx.Node) -> int:
-            is_repeated = facts(node).phase == "forward" and node.name in self.program.recomputed
-            return 0 if is_repeated else self.costs.sizes(op_table.flops(node))
-
-        return self.total({position: own(node) for position, node in enumerate(self._nodes)})
-
-    @property
+    @cached_property
     def late_share(self) -> float:
         """Of backward's compute, what a zero-bubble timetable puts off."""
-        later, seconds = postponable(self.program), self.compute_seconds * self.profile.unrolling.counts
+        later, seconds = postponable(self.program), self.kernel_seconds * self.profile.unrolling.counts
         whole = seconds[[facts(node).phase == "backward" for node in self._nodes]].sum()
         return float(seconds[[node in later for node in self._nodes]].sum() / whole) if whole else 0.0
 
-    @property
+    @cached_property
     def message_seconds(self) -> float:
         """Of what forward sends to the next stage. Backward returns gradients of the same size."""
         sent = (ops.operand(node) for node in self.program.calls(ops.send) if facts(node).phase == "forward")
@@ -133,6 +145,12 @@ class Prediction:
     step_seconds: float
     """Of one optimizer step, with all its micro-batches."""
     compute_seconds: float
+    """In the kernels of forward and backward."""
+    optimizer_seconds: float
+    host_seconds: float
+    """How long a GPU waits for its host to launch kernels."""
+    straggler_seconds: float
+    """How long the mean rank waits for the slowest device."""
     bubble_seconds: float
     """How long the busiest rank of a pipeline waits for the others."""
     offload_seconds: float
@@ -150,12 +168,23 @@ class Prediction:
         """At the peak, by kind."""
         return self.heaviest.profile.peak_by_kind()
 
-    @cached_property
-    def flops(self) -> float:
-        """Of the average rank's step."""
-        table, flops = self.heaviest.costs.timetable, {id(each): each for each in self.stages}
-        counted = {key: each.flops for key, each in flops.items()}
-        return sum(counted[id(each)] for each in self.stages) * table.micro_batches / table.ranks
+    @property
+    def likely_seconds(self) -> tuple[float, float]:
+        """Four in five published runs lay in such a range around their prediction."""
+        return LIKELY_RANGE[0] * self.step_seconds, LIKELY_RANGE[1] * self.step_seconds
+
+    @property
+    def parts(self) -> dict[str, float]:
+        """The step's seconds by cause. They add up to it."""
+        known = {
+            "bubble": self.bubble_seconds,
+            "offload": self.offload_seconds,
+            "optimizer": self.optimizer_seconds,
+            "host": self.host_seconds,
+            "slow ranks": self.straggler_seconds,
+        }
+        exposed = max(0.0, self.step_seconds - self.compute_seconds - sum(known.values()))
+        return {"compute": self.compute_seconds, "communication": exposed, **known}
 
     @cached_property
     def stored_bytes(self) -> int:
@@ -183,13 +212,7 @@ class Prediction:
         return int(stage.total({position: each[1] for position, each in enumerate(transfers) if each})) + sum(updates)
 
     def __str__(self) -> str:
-        parts = {
-            "compute": self.compute_seconds,
-            "communication": self.step_seconds - self.compute_seconds - self.bubble_seconds - self.offload_seconds,
-            "bubble": self.bubble_seconds,
-            "offload": self.offload_seconds,
-        }
-        times = ", ".join(f"{name} {format_seconds(seconds)}" for name, seconds in parts.items() if seconds > 1e-9)
+        times = ", ".join(f"{name} {format_seconds(seconds)}" for name, seconds in self.parts.items() if seconds > 1e-9)
         kinds = ", ".join(f"{kind} {format_bytes(count)}" for kind, count in self.memory_bytes.items() if count)
         lines = [f"step {format_seconds(self.step_seconds)}: {times}", f"peak {format_bytes(self.peak_bytes)}: {kinds}"]
         if count := self.heaviest.total(dict.fromkeys(self.heaviest.calls, 1)):
@@ -225,9 +248,8 @@ def predict(stages: Sequence[Sequence[StageCost]]) -> Prediction:
             ]
         )
 
-    backend = firsts[0].costs.cluster.backend
     optimizers = [
-        max((simulate(each.optimizer_events(), backend) for each in own), key=lambda each: each.seconds)
+        max((simulate(each.optimizer_events(), each.sharing) for each in own), key=lambda each: each.seconds)
         for own in stages[:ranks]
     ]
     after = [[each.timelines["finish"], each.timelines["update"]] for each in firsts]
@@ -244,13 +266,19 @@ def predict(stages: Sequence[Sequence[StageCost]]) -> Prediction:
         late = [each.late_share for each in firsts if table.kind == "zero_bubble"]
         seconds = pipeline_seconds(table, forward, early, [each.message_seconds for each in firsts], last, late)
     computing, paging = attrgetter("compute_seconds"), lambda timeline: timeline.waited.get("offload", 0.0)
+    busiest = int((working := over_the_step(computing)).argmax())
+    starved = per_rank([count * each.starved_seconds @ each.profile.unrolling.counts for each in firsts])[busiest]
+    straggling = firsts[0].costs.cluster.straggling * float(working[busiest])
     return Prediction(
-        seconds + float(afterwards(attrgetter("seconds")).max()),
-        float((over_the_step(computing) + afterwards(computing)).max()),
-        max(0.0, seconds - busy),
-        float((over_the_step(paging) + afterwards(paging)).max()),
-        max((each for own in stages for each in own), key=lambda each: each.profile.peak_bytes),
-        firsts,
+        step_seconds=seconds + straggling + float(afterwards(attrgetter("seconds")).max()),
+        compute_seconds=float(working[busiest] - starved),
+        optimizer_seconds=float(afterwards(computing)[busiest]),
+        host_seconds=float(starved),
+        straggler_seconds=straggling,
+        bubble_seconds=max(0.0, seconds - busy),
+        offload_seconds=float((over_the_step(paging) + afterwards(paging)).max()),
+        heaviest=max((each for own in stages for each in own), key=lambda each: each.profile.peak_bytes),
+        stages=firsts,
     )
 
 

@@ -65,11 +65,13 @@ class Lifetimes:
 class Profile:
     """It can be read again at other sizes without the graph being walked."""
 
-    def __init__(self, program: Program, costs: CostModel) -> None:
-        self.program = program = specialise(program, program.expected_results)
+    def __init__(self, program: Program, costs: CostModel, in_flight: int | None = None) -> None:
+        self.source, self.program = program, specialise(program, program.expected_results)
+        program = self.program
         self.costs, self.state, self.unrolling = costs, costs.state(program), Unrolling(program)
         self._lifetimes: dict[bool, Lifetimes] = {}
-        self.in_flight = costs.timetable.in_flight(program.mesh.index("pp", program.rank)) if program.cut else 1
+        place = program.mesh.index("pp", program.rank)
+        self.in_flight = in_flight or (costs.timetable.in_flight(place) if program.cut else 1)
         """How many forwards' saved values are alive at once."""
 
     @cached_property

@@ -5,6 +5,7 @@ tensor may reach a reshape that cannot view it. Strides are followed as far as t
 """
 
 import operator
+from functools import lru_cache
 from typing import Any
 
 import sympy
@@ -22,6 +23,10 @@ _VIEWS |= {"split", "split_with_sizes", "unbind"}
 _DENSE = {"mm", "addmm", "bmm", "baddbmm", "wait"}
 
 
+_Layout = tuple[tuple[int, ...], tuple[int, ...]]
+"""Sizes and strides."""
+
+
 def copying_reshapes(program: Program) -> set[fx.Node]:
     if program.mesh.size("tp") == 1:
         return set()
@@ -29,34 +34,49 @@ def copying_reshapes(program: Program) -> set[fx.Node]:
     known: dict[fx.Node, Any] = {}
 
     def concrete(argument: Any) -> Any:
+        if isinstance(argument, list | tuple):
+            return tuple(map(concrete, argument))
         return sizes(argument) if isinstance(argument, sympy.Expr) else argument
 
     for node in program.nodes:
-        name, value = ops.name_of(node), facts(node).value
-        source = known.get(node.all_input_nodes[0]) if node.all_input_nodes else None
+        name, value, inputs = ops.name_of(node), facts(node).value, node.all_input_nodes
+        source = known.get(inputs[0]) if inputs else None
+        if source is None and name not in _DENSE:
+            continue
         shape = tuple(map(sizes, value.shape)) if isinstance(value, TensorType) else None
         if name in _DENSE and shape is not None:
-            known[node] = torch.empty(shape, device="meta")
+            known[node] = _dense(shape, tuple(range(len(shape))))
         elif source is None:
             continue
         elif node.target is operator.getitem:
             known[node] = source[ops.literal(node)]
-        elif name in _RESHAPES and shape is not None and len(node.all_input_nodes) == 1:
-            try:
-                known[node] = source.view(shape)
-            except RuntimeError:
-                known[node] = torch.empty(shape, device="meta")
+        elif name in _RESHAPES and shape is not None and len(inputs) == 1:
+            known[node] = _viewed(torch.ops.aten.view.default, source, (shape,), ())
+            if known[node] is None:
+                known[node] = _dense(shape, tuple(range(len(shape))))
                 copying.add(node)
-        elif name in _VIEWS and len(node.all_input_nodes) == 1 and callable(node.target):
-            try:
-                known[node] = node.target(source, *fx.node.map_aggregate(node.args[1:], concrete), **node.kwargs)
-            except (RuntimeError, IndexError):
-                continue  # A size that depends on data is a guess, which need not fit.
-        elif _keeps_order(node) and source.shape == shape and 0 not in source.stride():
-            order = sorted(range(source.ndim), key=lambda dim: -source.stride(dim))
-            dense = torch.empty([source.shape[dim] for dim in order], device="meta")
-            known[node] = dense.permute([order.index(dim) for dim in range(source.ndim)])
+        elif name in _VIEWS and len(inputs) == 1:
+            known[node] = _viewed(node.target, source, concrete(node.args[1:]), tuple(node.kwargs.items()))
+        elif _keeps_order(node) and source[0] == shape and 0 not in source[1]:
+            known[node] = _dense(shape, tuple(sorted(range(len(shape)), key=lambda dim: -source[1][dim])))
     return copying
+
+
+@lru_cache(maxsize=2**14)
+def _dense(shape: tuple[int, ...], order: tuple[int, ...]) -> _Layout:
+    return shape, torch.empty_permuted(shape, order, device="meta").stride()
+
+
+@lru_cache(maxsize=2**14)
+def _viewed(view: Any, source: _Layout, args: tuple[Any, ...], kwargs: tuple[Any, ...]) -> Any:
+    """The result's layout, or each result's. A size that depends on data is a guess, which need not fit."""
+    try:
+        result = view(torch.empty_strided(*source, device="meta"), *args, **dict(kwargs))
+    except (RuntimeError, IndexError):
+        return None
+    if isinstance(result, torch.Tensor):
+        return tuple(result.shape), result.stride()
+    return [(tuple(each.shape), each.stride()) for each in result]
 
 
 def _keeps_order(node: fx.Node) -> bool:

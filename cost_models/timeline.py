@@ -40,26 +40,42 @@ class Timeline:
     """By stream, how long compute stood still for it."""
 
 
-def simulate(events: Iterable[Event], backend: str, spans: list[Span] | None = None) -> Timeline:
+@dataclass(frozen=True)
+class Sharing:
+    """What the streams take from compute and from each other."""
+
+    stolen: Mapping[Hashable, float]
+    """By stream, the share of a transfer's time for which compute stands still."""
+    rivals: Mapping[Hashable, Mapping[Hashable, float]]
+    """For two streams that use one link, the seconds that each loses per second in which both are busy."""
+
+
+def simulate(events: Iterable[Event], sharing: Sharing, spans: list[Span] | None = None) -> Timeline:
     """When each collective and each stretch of compute runs is appended to `spans`."""
-    # Gloo moves bytes with the cores that compute, so only part of a collective runs behind compute for free.
-    stolen = 0.5 if backend == "gloo" else 0.0
     now = computing = communicating = 0.0
-    free: dict[Hashable, float] = {}
+    free: dict[Hashable, float] = defaultdict(float)
+    latest: dict[Hashable, Hashable] = {}
     done: dict[Hashable, tuple[float, Hashable]] = {}
     waited: dict[Hashable, float] = defaultdict(float)
     for event in events:
         if isinstance(event, Start):
-            free[event.stream] = stop = max(now, free.get(event.stream, 0.0)) + event.seconds
-            done[event.key] = (stop, event.stream)
+            stream, start = event.stream, max(now, free[event.stream])
+            stop = start + event.seconds
+            for rival, share in sharing.rivals.get(stream, {}).items():
+                if (lost := share * min(event.seconds, free[rival] - start)) > 0:
+                    stop += lost
+                    free[rival] += lost
+                    done[latest[rival]] = (free[rival], rival)
+            free[stream], latest[stream], done[event.key] = stop, event.key, (stop, stream)
             if spans is not None:
-                spans.append(Span(event.stream, stop - event.seconds, stop))
+                spans.append(Span(stream, start, stop))
             communicating += event.seconds
-            now += stolen * event.seconds
+            now += sharing.stolen.get(stream, 0.0) * event.seconds
         elif isinstance(event, Wait):
             stop, stream = done[event.key]
-            waited[stream] += max(0.0, stop - now)
-            now = max(now, stop)
+            if stop > now:
+                waited[stream] += stop - now
+                now = stop
         else:
             if spans is not None:
                 spans.append(Span(None, now, now + event))

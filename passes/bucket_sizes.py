@@ -28,7 +28,7 @@ def candidate_sizes(program: Program, strategy: Strategy, cuts: bool = False) ->
         largest = max(largest, min(_NEGLIGIBLE_BYTES, travelling // 3))
     if program.repeats:
         # A bucket of several blocks would have no place in a graph where one stands for them all.
-        prefix = f"{program.repeats[1].module}."
+        prefix = f"{program.repeats[-1].module}."
         largest = min(largest, sum(each.nbytes for each in program.parameters if each.name.startswith(prefix)))
     powers = (_SMALLEST_BYTES * 2**exponent for exponent in range(13))
     return [*(size for size in powers if size < largest), largest]

@@ -1,5 +1,6 @@
 """What a pass may consult, and where it records what it decided."""
 
+import math
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -20,7 +21,13 @@ TIE = 0.02
 
 
 def budget_bytes(strategy: Strategy, cluster: Cluster) -> int:
-    return int(strategy.memory_budget or cluster.usable_bytes)
+    return int(strategy.memory_budget or cluster.room_bytes(talking_axes(strategy, cluster)))
+
+
+def talking_axes(strategy: Strategy, cluster: Cluster) -> int:
+    """Along how many mesh axes a rank has others."""
+    inner = (strategy.tp, strategy.pp)
+    return sum(each > 1 for each in (*inner, cluster.devices // math.prod(inner)))
 
 
 @dataclass(frozen=True)

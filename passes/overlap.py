@@ -27,17 +27,26 @@ _REACH = 48
 
 @compiler_pass(after="recompute", settles={"order": "group"})
 def overlap(program: Program, context: Context) -> Program:
+    moved = with_room(program, context)
+    if (
+        moved is not program
+        and context.settled.order is None
+        and context.profile(moved).peak_bytes > context.budget_bytes
+    ):
+        context.decisions[-1] = Decision(_SUBJECT, "nothing, since the budget has no room")
+        return replace(program, extremes=moved.extremes)
+    return moved
+
+
+def with_room(program: Program, context: Context) -> Program:
+    """The pass, where the budget is no concern."""
     if program.mesh.size("team") == 1 or not program.is_traced or context.is_trial:
         return program
     program = replace(program, extremes=program.extremes or (program, program))
     if (agreed := context.settled.order) is not None:
         nodes = {node.name: node for node in program.nodes}
         return _in_order(program, map(nodes.__getitem__, agreed)) if agreed and nodes.keys() == {*agreed} else program
-    moved = _reordered(program, context)
-    if context.profile(moved).peak_bytes > context.budget_bytes:
-        context.decisions[-1] = Decision(_SUBJECT, "nothing, since the budget has no room")
-        return program
-    return moved
+    return _reordered(program, context)
 
 
 def _reordered(program: Program, context: Context) -> Program:

@@ -4,6 +4,7 @@ import importlib.util
 import inspect
 import itertools
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,10 +14,12 @@ import psutil
 import torch
 from torch import nn
 
+from autopar.cli.images import has_vision_tower, with_image
 from autopar.cli.presets import PRESETS, find_preset
 from autopar.errors import AutoparError
 from autopar.formats.model_config import read_config, usual_model_class
 from autopar.ir.listing import format_bytes
+from autopar.planner.workload import WholeSamples
 from autopar.torch_private import pytree
 
 _USUAL_LENGTH = 2048
@@ -48,6 +51,25 @@ def load_model(reference: str, batch_size: int, length: int | None, with_weights
         return model, _make_inputs(model, batch_size, length) if inputs is None else inputs
 
 
+def with_adapters(model: nn.Module, rank: int, dtype: torch.dtype | None) -> nn.Module:
+    """As peft makes them, in fp32 on every linear layer but the head. The frozen weights are kept in `dtype`."""
+    try:
+        import peft
+    except ImportError:
+        raise AutoparError("--lora takes peft. Install it with `pip install peft`.") from None
+    if dtype:
+        for parameter in model.parameters():
+            parameter.data = parameter.data.to(dtype)
+    try:
+        with torch.device(next(model.parameters()).device), warnings.catch_warnings(action="ignore"):
+            return peft.get_peft_model(model, peft.LoraConfig(r=rank, target_modules="all-linear"))
+    except (ValueError, StopIteration) as error:
+        raise AutoparError(
+            f"peft finds no linear layers to adapt in {type(model).__name__}. Leave out --lora, or add the adapters "
+            f"in a factory. {_first_line(error)}"
+        ) from error
+
+
 def positions_of(model: nn.Module) -> int | None:
     """The longest sequence that a transformers model with a table of positions takes."""
     if not hasattr(config := getattr(model, "config", None), "get_text_config"):
@@ -60,8 +82,8 @@ def positions_of(model: nn.Module) -> int | None:
 def at_length(model: nn.Module, inputs: Any, length: int) -> Any:
     """Inputs of the same kind with `length` tokens in each sequence. Their values mean nothing."""
     tensors = [each for each in pytree.tree_leaves(inputs) if isinstance(each, torch.Tensor) and each.ndim > 1]
-    # An image has no length to set.
-    if tensors and (tensors[0].shape[1] == length or tensors[0].ndim > 3):
+    # An image has no length to set, and made-up inputs have theirs.
+    if isinstance(inputs, WholeSamples) or (tensors and (tensors[0].shape[1] == length or tensors[0].ndim > 3)):
         return inputs
     if not tensors or tensors[0].is_floating_point() or any(each.ndim > 2 for each in tensors):
         raise AutoparError(
@@ -197,4 +219,6 @@ def _transformers_inputs(model: nn.Module, config: Any, batch_size: int, length:
         inputs["labels"] = inputs["input_ids"].clone()
     if config.is_encoder_decoder and "input_ids" in inputs:
         inputs["decoder_input_ids"] = inputs["input_ids"].roll(1, 1)
+    elif "input_ids" in inputs and has_vision_tower(model) and (both := with_image(model, inputs)):
+        return WholeSamples(both)
     return inputs

@@ -1,8 +1,10 @@
 """What the commands have in common: arguments, the strategy's flags, progress and the way they refuse."""
 
 import functools
+import gc
 import inspect
 import json
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Annotated, Any
@@ -12,6 +14,7 @@ from rich.console import Console
 from rich.text import Text
 
 from autopar.errors import AutoparError, StrategyError
+from autopar.runtime.heap import collector_paused
 
 Model = Annotated[
     str,
@@ -92,6 +95,27 @@ def refusals() -> Iterator[None]:
     except (AutoparError, OSError) as error:
         typer.echo(f"Error: {' '.join(str(error).split())}", err=True)
         raise typer.Exit(2) from None
+
+
+@contextmanager
+def planning(activity: str, model: str) -> Iterator[Callable[[str], None]]:
+    """With `progress`. Whatever a model trips over gets one line too, unless AUTOPAR_TRACEBACK is set."""
+    try:
+        with progress(activity) as report, collector_paused():
+            try:
+                yield report
+            finally:
+                gc.freeze()  # The graphs are millions of objects, which a collection would walk to no purpose.
+    except (AutoparError, OSError):
+        raise
+    except Exception as error:
+        if os.environ.get("AUTOPAR_TRACEBACK"):
+            raise
+        cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
+        raise AutoparError(
+            f"{model} cannot be planned. {cause}. Try other pinned fields, or a factory with the inputs that you train "
+            "on. AUTOPAR_TRACEBACK=1 shows where it failed."
+        ) from error
 
 
 @contextmanager

@@ -1,17 +1,16 @@
 """`autopar plan`, `autopar estimate` and `autopar dump`."""
 
-import gc
 import json
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from autopar.cli.models import at_length, load_model, positions_of
-from autopar.cli.options import Model, progress, show, with_strategy_flags
+from autopar.cli.images import has_vision_tower
+from autopar.cli.models import at_length, load_model, positions_of, with_adapters
+from autopar.cli.options import Model, planning, show, with_strategy_flags
 from autopar.cli.plan_table import plan_table
 from autopar.cost_models.hardware import Cluster
 from autopar.errors import StrategyError
@@ -26,6 +25,7 @@ from autopar.planner.resolve import resolve
 from autopar.planner.search import search
 from autopar.planner.workload import GivenTrace, Workload
 from autopar.report.explanation import Explanation
+from autopar.report.figures import Run, summary, verdict
 from autopar.report.pages import write_dumps, write_plan_report
 from autopar.strategy import Strategy, compute_dtype, read_strategy
 
@@ -43,6 +43,13 @@ PlanFile = Annotated[Path | None, typer.Option("--plan", help="A plan file, whos
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
 Output = Annotated[Path | None, typer.Option("--output", "-o", help="Write the best plan as a plan file.")]
 Html = Annotated[Path | None, typer.Option(help="Write a report page.")]
+Lora = Annotated[
+    int | None,
+    typer.Option(min=1, max=4096, metavar="RANK", help="Freeze the model, and train adapters on its linear layers."),
+]
+Tokens = Annotated[str | None, typer.Option(metavar="COUNT", help="Of the whole run, such as 300B. Shows its days.")]
+Price = Annotated[str | None, typer.Option(metavar="AMOUNT", help="Per GPU-hour, such as 2.50. Shows the run's cost.")]
+_IMAGES = "Where train_step cannot cut your batches, run their micro-batches in a loop of your own."
 
 
 @with_strategy_flags
@@ -52,6 +59,9 @@ def plan(
     cluster: Hardware,
     global_batch: Annotated[int, typer.Option(help="Sequences per optimizer step.")],
     seq_len: Length = None,
+    lora: Lora = None,
+    tokens: Tokens = None,
+    price: Price = None,
     top: Annotated[int, typer.Option(min=1, help="How many plans to show.")] = 8,
     as_json: AsJson = False,
     output: Output = None,
@@ -61,23 +71,28 @@ def plan(
 
     Unless told otherwise it plans for AdamW, and on GPUs for 16-bit precision. The exit status is 1 if nothing fits.
     """
-    hardware = Cluster.load(cluster)
+    hardware, run = Cluster.load(cluster), Run.parse(tokens, price)
     fields = _defaults(hardware) | fields
-    with progress("Planning") as report:
-        estimator = _estimator(model, seq_len, hardware, Strategy(**fields), global_batch)
+    with planning("Planning", model) as report:
+        estimator = _estimator(model, seq_len, lora, hardware, Strategy(**fields), global_batch)
         found = search(estimator, global_batch, fields, report)
         best = found.ranked[0]
         shown = [each for each in found.ranked if each.fits == best.fits][:top]
         notes = (
-            [*alternatives(found.ranked), *found.refused]
+            [*alternatives(found), *found.refused]
             if best.fits
             else list(remedies(estimator, best, global_batch, fields))
         )
-        _write(estimator, shown, output if best.fits else None, html)
+        _write(estimator, shown, run, output if best.fits else None, html)
+        text = (
+            _json(shown if best.fits else [], run, {} if best.fits else {"remedies": notes})
+            if as_json
+            else _table(estimator, shown, run)
+        )
     if as_json:
-        typer.echo(_json(shown if best.fits else [], {} if best.fits else {"remedies": notes}))
+        typer.echo(text)
     else:
-        _show_table(estimator, shown)
+        show(text)
         show("\nWhy the alternatives lose:" if best.fits else "\nNothing fits. Any one of these would:")
         show("\n".join(f"  {each}" for each in notes) or "  The pinned fields leave none.")
     raise typer.Exit(0 if best.fits else 1)
@@ -90,6 +105,9 @@ def estimate(
     cluster: Hardware,
     global_batch: Batch = None,
     seq_len: Length = None,
+    lora: Lora = None,
+    tokens: Tokens = None,
+    price: Price = None,
     plan_file: PlanFile = None,
     formulas: Annotated[bool, typer.Option("--formulas", help="Also print memory and time as expressions.")] = False,
     as_json: AsJson = False,
@@ -97,17 +115,18 @@ def estimate(
     html: Html = None,
 ) -> None:
     """Predict the time and memory of one strategy."""
-    with progress("Estimating"):
-        estimator, found = _one(fields, model, cluster, global_batch, seq_len, plan_file)
-        _write(estimator, [found], output, html)
-    lines = str(formulas_of(found)).splitlines() if formulas else []
-    if formulas and (positions := positions_of(estimator.workload.model)):
-        lines.append(f"The model itself has positions for {positions} tokens.")
-    if as_json:
-        typer.echo(_json([found], {"formulas": lines} if formulas else {}))
-    else:
-        _show_table(estimator, [found])
-        show("\n".join((f"\nIt {'fits' if found.fits else 'does not fit'}.", *lines)))
+    run = Run.parse(tokens, price)
+    with planning("Estimating", model):
+        estimator, found = _one(fields, model, cluster, global_batch, seq_len, lora, plan_file)
+        _write(estimator, [found], run, output, html)
+        lines = str(formulas_of(found)).splitlines() if formulas else []
+        if formulas and (positions := positions_of(estimator.workload.model)):
+            lines.append(f"The model itself has positions for {positions} tokens.")
+        if as_json:
+            text = _json([found], run, {"formulas": lines} if formulas else {})
+        else:
+            text = "\n".join((_table(estimator, [found], run), f"\nIt {verdict(found)}.", *lines))
+    (typer.echo if as_json else show)(text)
 
 
 @with_strategy_flags
@@ -117,6 +136,7 @@ def dump(
     cluster: Hardware,
     global_batch: Batch = None,
     seq_len: Length = None,
+    lora: Lora = None,
     plan_file: PlanFile = None,
     rank: Annotated[int, typer.Option(min=0, help="The rank whose graphs to write.")] = 0,
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write to.")] = Path("dumps"),
@@ -124,9 +144,9 @@ def dump(
     """Write one rank's pass dumps for any cluster. This traces the model at its full depth."""
     if rank >= (devices := Cluster.load(cluster).devices):
         raise StrategyError(f"--rank {rank} is not in a cluster of {devices}. Use 0 to {devices - 1}.")
-    with progress("Running the passes"):
-        estimator, found = _one(fields, model, cluster, global_batch, seq_len, plan_file)
-        write_dumps(output, _explained(estimator, found, rank, whole=True))
+    with planning("Running the passes", model):
+        estimator, found = _one(fields, model, cluster, global_batch, seq_len, lora, plan_file)
+        write_dumps(output, _explained(estimator, found, rank))
     show(f"Wrote the dumps of rank {rank} to {output}.")
 
 
@@ -136,7 +156,7 @@ def _defaults(cluster: Cluster) -> dict[str, Any]:
 
 
 def _estimator(
-    model: str, seq_len: int | None, cluster: Cluster, strategy: Strategy, global_batch: int | None
+    model: str, seq_len: int | None, lora: int | None, cluster: Cluster, strategy: Strategy, global_batch: int | None
 ) -> Estimator[Workload]:
     if (budget := budget_bytes(strategy, cluster)) > cluster.device.memory_bytes:
         raise StrategyError(
@@ -144,7 +164,7 @@ def _estimator(
             f"{format_bytes(cluster.device.memory_bytes)}. Give a smaller --memory-budget, or another cluster."
         )
     built, inputs = load_model(model, 1, seq_len, with_weights=False)
-    gc.freeze()  # A search makes many objects, and each full collection would walk all of torch's as well.
+    built = with_adapters(built, lora, compute_dtype(strategy)) if lora else built
     return estimator_for(
         built, at_length(built, inputs, seq_len) if seq_len else inputs, cluster, strategy, global_batch
     )
@@ -156,11 +176,12 @@ def _one(
     cluster: str,
     global_batch: int | None,
     seq_len: int | None,
+    lora: int | None,
     plan_file: Path | None,
 ) -> tuple[Estimator[Workload], Estimate]:
     hardware = Cluster.load(cluster)
     strategy = Strategy(**(strategy_fields(read_strategy(plan_file)) if plan_file else _defaults(hardware)) | fields)
-    estimator = _estimator(model, seq_len, hardware, strategy, global_batch)
+    estimator = _estimator(model, seq_len, lora, hardware, strategy, global_batch)
     least = max(1, hardware.devices // (strategy.tp * strategy.pp)) * max(
         strategy.micro_batches, estimator.workload.samples
     )
@@ -168,53 +189,65 @@ def _one(
 
 
 def _write(
-    estimator: Estimator[Workload], estimates: Sequence[Estimate], output: Path | None, html: Path | None
+    estimator: Estimator[Workload], estimates: Sequence[Estimate], run: Run, output: Path | None, html: Path | None
 ) -> None:
     if output:
         as_plan(estimates[0]).save(output)
     if html:
-        first = estimates[0]
-        note = "The passes are shown on the model with each long list of blocks shortened to four."
-        if first.strategy.pp > 1:
-            # Four blocks may not fill the plan's stages.
-            two = replace(first.strategy, pp=2, schedule="1f1b", virtual_stages=None)
-            first, note = replace(first, strategy=two), f"{note} It is cut into two stages, and this is the first."
-        write_plan_report(html, estimates, _explained(estimator, first, 0, whole=False), note)
+        write_plan_report(html, _name(estimator), estimates, run)
 
 
-def _explained(estimator: Estimator[Workload], found: Estimate, rank: int, whole: bool) -> Explanation:
+def _name(estimator: Estimator[Workload]) -> str:
+    model = estimator.workload.model
+    return type(model.get_base_model() if hasattr(model, "peft_config") else model).__name__  # type: ignore[operator]
+
+
+def _explained(estimator: Estimator[Workload], found: Estimate, rank: int) -> Explanation:
     """What `rank` would compile under the estimate's strategy."""
-    program = estimator.workload.at(found.samples, compute_dtype(found.strategy), whole).program
+    program = estimator.workload.at(found.samples, compute_dtype(found.strategy), whole=True).program
     resolution = resolve(found.strategy, Estimator(GivenTrace(program), found.cluster))
     resolution = resolution.with_residency(lambda candidate: list(chain.from_iterable(candidate.stages(program))))
-    return Explanation(type(estimator.workload.model).__name__, resolution, resolution.run_for_rank(program, rank))
+    return Explanation(_name(estimator), resolution, resolution.run_for_rank(program, rank))
 
 
-def _show_table(estimator: Estimator[Workload], estimates: Sequence[Estimate]) -> None:
-    model, first = estimator.workload.model, estimates[0]
-    count, cluster = sum(each.numel() for each in model.parameters()), first.cluster
-    show(
-        f"{type(model).__name__}, {count:,} parameters, on {cluster.devices} x {cluster.device.name} with "
-        f"{format_bytes(first.budget_bytes)} usable; {first.strategy.optimizer or 'adam'}, "
-        f"{first.strategy.precision or 'own precision'}"
+def _table(estimator: Estimator[Workload], estimates: Sequence[Estimate], run: Run) -> str:
+    first, parameters = estimates[0], list(estimator.workload.model.parameters())
+    count, trained = sum(each.numel() for each in parameters), sum(p.numel() for p in parameters if p.requires_grad)
+    cluster, length = first.cluster, estimator.workload.tokens_per_sample
+    heading = (
+        f"{_name(estimator)}, {count:,} parameters{f' ({trained:,} trained)' if trained < count else ''}, on "
+        f"{cluster.devices} x {cluster.device.name} with {format_bytes(first.budget_bytes)} usable; "
+        f"{first.strategy.optimizer or 'adam'}, {first.strategy.precision or 'own precision'}"
     )
-    length = estimator.workload.tokens_per_sample
-    show(f"A step is {first.tokens // length:,} " + (f"sequences of {length:,} tokens." if length > 1 else "samples."))
-    show(plan_table(estimates))
+    step = f"A step is {first.tokens // length:,} " + (f"sequences of {length:,} tokens." if length > 1 else "samples.")
+    if estimator.workload.has_whole_samples:
+        step += f" Each has one image. {_IMAGES}" if first.strategy.micro_batches > 1 else " Each has one image."
+    elif has_vision_tower(model := estimator.workload.model) and not estimator.workload.has_images:
+        step += (
+            f" They have no images. To price the vision tower of {type(model).__name__}, give a factory with inputs."
+        )
+    return "\n".join((heading, step, plan_table(estimates, run), "", *summary(first, run)))
 
 
-def _json(estimates: Sequence[Estimate], extra: dict[str, Any]) -> str:
+def _json(estimates: Sequence[Estimate], run: Run, extra: dict[str, Any]) -> str:
     plans = [
         {
             "strategy": strategy_fields(each.strategy),
             "step_seconds": each.step_seconds,
+            "likely_seconds": each.prediction.likely_seconds,
+            "ties_with_best": each.ties_with(estimates[0]),
             "peak_bytes": each.peak_bytes,
             "fits": each.fits,
+            "tight": each.is_tight,
             "tokens_per_second": each.tokens / each.step_seconds,
+            "tokens_per_second_per_gpu": each.tokens_per_second_per_device,
+            "mfu": each.mfu,
             "utilisation": each.utilisation,
             "bubble_seconds": each.prediction.bubble_seconds,
+            "seconds_by_cause": each.prediction.parts,
             "offloaded_bytes": each.prediction.stored_bytes,
             "memory_bytes": dict(each.prediction.memory_bytes),
+            **run.figures(each),
         }
         for each in estimates
     ]

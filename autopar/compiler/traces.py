@@ -19,6 +19,7 @@ from autopar.ir.program import Parameter, Program
 from autopar.runtime.comm.world import World
 from autopar.runtime.execute.ending import drift_refusal
 from autopar.samples.cut import cut_arguments, find_cut, has_one_sample, loss_result, piece_ranges
+from autopar.samples.example import Example
 from autopar.strategy import Strategy, compute_dtype, graph_needed_by
 
 MOST_TRACES = 32
@@ -121,7 +122,8 @@ class Traces:
             raise
         if strategy.tp * strategy.cp * strategy.pp > 1:
             traced = replace(traced, program=with_common_graph(traced.program, world))
-        return self.keep(traced, entry)
+        example = Example(traced, call, world.device)
+        return self.keep(replace(traced, program=replace(traced.program, example=example)), entry)
 
     def forget_refusal(self, reason: str) -> None:
         """The call has failed in eager too, so the fault was its own and says nothing about later ones."""

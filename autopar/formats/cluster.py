@@ -5,7 +5,7 @@ import math
 import os
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,8 @@ from autopar.units import size_in_bytes
 
 VERSION = 1
 MOST_DEVICES = 2**18
+MEMORY_SHARE, PRODUCT_SHARE, LINK_SHARE, NETWORK_SHARE = 0.85, 0.8, 0.77, 0.9
+"""Of a data sheet's figures, what a plain copy and the best matrix product reach, and NCCL in and between nodes."""
 _FLOPS = {"m": 10**6, "g": 10**9, "t": 10**12, "p": 10**15}
 _SECONDS = {"": 1.0, "s": 1.0, "ms": 1e-3, "us": 1e-6, "\N{GREEK SMALL LETTER MU}s": 1e-6, "ns": 1e-9}
 
@@ -54,6 +56,11 @@ def _seconds(entry: Entry) -> float:
     return seconds if 0 <= seconds < 1 else entry.refuse("a time from 0 to under a second, such as '15 us'")
 
 
+def _efficiency(entry: Entry) -> float:
+    number, unit = entry.quantity()
+    return number if not unit and 0.001 <= number <= 10 else entry.refuse("a share of tflops, such as 0.7")
+
+
 def _name(entry: Entry) -> str:
     is_name = isinstance(entry.value, str | int) and re.fullmatch(r"[^\x00-\x1f\x7f-\x9f]{1,100}", entry.word)
     return entry.word if is_name else entry.refuse("a short line of text")
@@ -66,6 +73,8 @@ class _Key:
     write: Callable[[Any], Any]
     reached: float | None = None
     """The share of a data sheet's figure that kernels and NCCL reach, as in the presets."""
+    is_optional: bool = False
+    """Whether it is left out of a written file where it is 0, as on a CPU."""
 
 
 def _write_bandwidth(rate: float) -> str:
@@ -76,6 +85,10 @@ def _write_flops(rate: float) -> float:
     return float(f"{rate / 1e12:.6g}")
 
 
+def _write_share(share: float) -> float:
+    return float(f"{share:.6g}")
+
+
 def _write_seconds(seconds: float) -> str:
     return f"{seconds * 1e6:.6g} us"
 
@@ -83,22 +96,30 @@ def _write_seconds(seconds: float) -> str:
 _DEVICE_KEYS = {
     "name": _Key("name", _name, str),
     "memory": _Key("memory_bytes", _memory, lambda count: f"{count / 2**30:.6g} GiB"),
-    "memory_bandwidth": _Key("memory_bytes_per_second", _bandwidth, _write_bandwidth, 0.85),
-    "tflops": _Key("flops_16", _flops, _write_flops, 0.8),
-    "tflops_fp32": _Key("flops_32", _flops, _write_flops, 0.8),
-    "tflops_fp64": _Key("flops_64", _flops, _write_flops, 0.8),
+    "memory_bandwidth": _Key("memory_bytes_per_second", _bandwidth, _write_bandwidth, MEMORY_SHARE),
+    "tflops": _Key("flops_16", _flops, _write_flops, PRODUCT_SHARE),
+    "tflops_fp32": _Key("flops_32", _flops, _write_flops, PRODUCT_SHARE),
+    "tflops_fp64": _Key("flops_64", _flops, _write_flops, PRODUCT_SHARE),
+    "peak_tflops": _Key("peak_flops_16", _flops, _write_flops, is_optional=True),
+    "product_efficiency": _Key("product_efficiency", _efficiency, _write_share),
+    "attention_efficiency": _Key("attention_efficiency", _efficiency, _write_share),
+    "multiprocessors": _Key("multiprocessors", Entry.whole, int, is_optional=True),
+    "launch_overhead": _Key("launch_seconds", _seconds, _write_seconds, is_optional=True),
     "op_overhead": _Key("op_seconds", _seconds, _write_seconds),
     "threads": _Key("threads", Entry.whole, int),
-    "host_bandwidth": _Key("host_bytes_per_second", _bandwidth, _write_bandwidth, 0.77),
+    "host_bandwidth": _Key("host_bytes_per_second", _bandwidth, _write_bandwidth, LINK_SHARE),
     "host_memory": _Key("host_memory_bytes", _host_memory, lambda count: f"{count / 2**30:.6g} GiB"),
     "disk_bandwidth": _Key("disk_bytes_per_second", _bandwidth, _write_bandwidth),
 }
 _LINK_KEYS = {
-    "bandwidth": _Key("bytes_per_second", _bandwidth, _write_bandwidth, 0.77),
+    "bandwidth": _Key("bytes_per_second", _bandwidth, _write_bandwidth, LINK_SHARE),
     "latency": _Key("latency_seconds", _seconds, _write_seconds),
     "hop_latency": _Key("hop_seconds", _seconds, _write_seconds),
 }
-_LINKS = ("within_node", "between_nodes")
+_LINKS = {
+    "within_node": _LINK_KEYS,
+    "between_nodes": _LINK_KEYS | {"bandwidth": replace(_LINK_KEYS["bandwidth"], reached=NETWORK_SHARE)},
+}
 _KEYS = ("base", "devices", "devices_per_node", "backend", "measured", *_DEVICE_KEYS, *_LINKS)
 
 
@@ -110,6 +131,7 @@ class ClusterFile:
     settings: dict[str, Any]
     device: dict[str, Any]
     links: dict[str, dict[str, Any]]
+    is_measured: bool
 
 
 def read_cluster(path: str | os.PathLike[str]) -> ClusterFile:
@@ -122,7 +144,7 @@ def read_cluster(path: str | os.PathLike[str]) -> ClusterFile:
         return {key.field: each * key.reached if key.reached and not measured else each for key, each in values.items()}
 
     device = given(entries, _DEVICE_KEYS)
-    links = {name: given(entries[name].table(_LINK_KEYS), _LINK_KEYS) if name in entries else {} for name in _LINKS}
+    links = {name: given(entries[name].table(keys), keys) if name in entries else {} for name, keys in _LINKS.items()}
     settings: dict[str, Any] = {
         name: entries[name].whole(1, MOST_DEVICES) for name in ("devices", "devices_per_node") if name in entries
     }
@@ -137,14 +159,15 @@ def read_cluster(path: str | os.PathLike[str]) -> ClusterFile:
         missing += [f"{name}.bandwidth" for name in _LINKS if needed[name] and "bytes_per_second" not in links[name]]
         if missing:
             document.fail(f'it lacks {", ".join(missing)}. Add that, or start from a preset with base = "h100-80gb".')
-    return ClusterFile(entries.get("base"), settings, device, links)
+    return ClusterFile(entries.get("base"), settings, device, links, measured)
 
 
 def cluster_fields(cluster: Any) -> dict[str, Any]:
     """The content of a complete cluster file, to six digits."""
 
     def written(part: Any, keys: dict[str, _Key]) -> dict[str, Any]:
-        return {name: key.write(getattr(part, key.field)) for name, key in keys.items()}
+        values = {name: getattr(part, key.field) for name, key in keys.items()}
+        return {name: keys[name].write(each) for name, each in values.items() if each or not keys[name].is_optional}
 
     return {
         "version": VERSION,

@@ -124,7 +124,8 @@ def usual_model_class(transformers: Any, config: Any) -> Any:
         named = getattr(transformers, name, None)
         if isinstance(named, type) and issubclass(named, transformers.PreTrainedModel):
             return named
-    for task in ("SEQ_TO_SEQ_CAUSAL_LM", "MASKED_LM", "CAUSAL_LM", "IMAGE_CLASSIFICATION"):
+    sees = ("IMAGE_TEXT_TO_TEXT",) if getattr(config, "vision_config", None) else ()
+    for task in (*sees, "SEQ_TO_SEQ_CAUSAL_LM", "MASKED_LM", "CAUSAL_LM", "IMAGE_CLASSIFICATION"):
         if type(config) in (classes := getattr(transformers, f"MODEL_FOR_{task}_MAPPING")):
             found = classes[type(config)]
             return found[0] if isinstance(found, tuple | list) else found

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import takewhile
-from typing import Any
+from typing import Any, Protocol
 
 import sympy
 import torch
@@ -71,6 +71,18 @@ class Repeat:
     count: int
 
 
+class Example(Protocol):
+    """The values of the traced call, on which the time of some ops depends. None stands for unknown."""
+
+    def visible_keys(
+        self, formula: str, operands: Sequence[fx.Node], sizes: Sequence[Any]
+    ) -> tuple[float, float] | None: ...
+
+    def labelled_share(self, targets: fx.Node, ignored: int) -> float | None: ...
+
+    def counted_shares(self, program: "Program") -> dict[sympy.Symbol, float]: ...
+
+
 @dataclass(frozen=True)
 class Program:
     """Forward, backward and the weight exchange, in the order in which they run.
@@ -115,6 +127,8 @@ class Program:
     """Where ranks split the graph, equal on those that traced the same computation."""
     is_traced: bool = True
     """False for the stand-in that is used before the model is first called."""
+    example: Example | None = field(default=None, compare=False, repr=False)
+    """Predicted times rest on it. No pass reads it, and memory is predicted for the worst values."""
 
     @property
     def nodes(self) -> Iterator[fx.Node]:

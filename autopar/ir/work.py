@@ -43,13 +43,17 @@ def convolution_flops(node: fx.Node) -> Size:
     return 2 * products * positions.numel * math.prod(_input(node, "weight").shape[1:])
 
 
-def attention_flops(node: fx.Node) -> Size:
-    """Two products forward and five backward, where the scores are redone; half of each if causal or in blocks."""
-    products = 5 if ops.name_of(node).endswith("backward") else 2
+def attention_flops(node: fx.Node, redoes_scores: bool = True) -> Size:
+    """Two products forward and five backward, where the scores are redone; half of each if causal or in blocks.
+
+    Values may be narrower than queries and keys, as in latent attention.
+    """
+    by_key, by_value = (2 + redoes_scores, 2) if ops.name_of(node).endswith("backward") else (1, 1)
+    *rows, width = _input(node, "query").shape
+    per_key = math.prod(rows) * (by_key * width + by_value * _input(node, "value").shape[-1])
     if reach := ops.argument(node, "reach"):
-        return products * _input(node, "query").numel * reach
-    per_product = _input(node, "query").numel * _input(node, "key").shape[-2]
-    return products * per_product * (1 if ops.argument(node, "is_causal") else 2)
+        return per_key * reach
+    return per_key * _input(node, "key").shape[-2] * (1 if ops.argument(node, "is_causal") else 2)
 
 
 def written_product_flops(node: fx.Node) -> Size:

@@ -98,7 +98,7 @@ def _tiles(formula: str, operands: Sequence[Tensor], shape: Sequence[int]) -> It
             yield where, mask.expand(*mask.shape[:3], keys)
 
 
-def _visible(mask: Tensor) -> Tensor:
+def visible_flags(mask: Tensor) -> Tensor:
     """As bytes, for any head."""
     if mask.dtype is not torch.bool:
         mask = ~((mask < mask.amax(3, keepdim=True) - NEGLIGIBLE) | (mask == -torch.inf))
@@ -123,7 +123,7 @@ def visible_keys(formula: str, operands: Sequence[Tensor], shape: Sequence[int],
     seen, blind = _no_keys(formula, operands, shape, is_own)
     is_finite = torch.zeros_like(seen[:, :1])
     for where, mask in _tiles(formula, operands, shape):
-        visible = _visible(mask)
+        visible = visible_flags(mask)
         if mask.dtype is not torch.bool:
             highest = mask.amax(3)
             blind[where] = is_blind = ((highest <= -NEGLIGIBLE) & (highest > -torch.inf)).any(1)
@@ -144,7 +144,7 @@ def _spans(formula: str, operands: Sequence[Tensor], shape: Sequence[int]) -> np
     samples, queries, keys = shape
     spans = torch.zeros(3, samples, queries, dtype=torch.int32, device=_device(operands))
     for where, mask in _tiles(formula, operands, shape):
-        visible, low, high = _visible(mask), 0, keys
+        visible, low, high = visible_flags(mask), 0, keys
         plain = _over_heads(mask if mask.dtype is torch.bool else mask == 0, torch.amin)
         if mask.is_cpu:
             if not len(seen := visible.flatten(0, 1).amax(0).nonzero()):

@@ -1,14 +1,15 @@
 """Why the obvious alternatives lose, and what to change when nothing fits."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 from autopar.errors import AutoparError
 from autopar.ir.listing import format_bytes, format_seconds
+from autopar.planner.candidates import Candidate
 from autopar.planner.estimator import Estimate, Estimator
 from autopar.planner.formulas import formulas
-from autopar.planner.search import search
+from autopar.planner.search import COMPARED, Found, search
 from autopar.strategy import compute_dtype
 
 _SEARCHED: tuple[str, ...] = (
@@ -22,16 +23,34 @@ _SEARCHED: tuple[str, ...] = (
 )
 _SEARCHED += ("schedule", "tp", "pp", "dp", "offload")
 _MOST_DOUBLINGS = 8
+_CAUSES = {
+    "compute": "computes {} longer",
+    "communication": "waits {} longer for communication",
+    "bubble": "waits {} longer for other stages",
+    "offload": "waits {} longer for offloaded state",
+    "optimizer": "spends {} longer in the optimizer",
+    "host": "waits {} longer for the host to launch kernels",
+    "slow ranks": "waits {} longer for the slowest rank",
+}
 
 
-def alternatives(ranked: Sequence[Estimate]) -> Iterator[str]:
+def alternatives(found: Found) -> Iterator[str]:
     """The best plan at each other ZeRO stage and degree, and with and without recomputation and offload."""
-    best = ranked[0]
-    for name in ("zero", "tp", "pp", "recompute", "offload"):
-        firsts = {getattr(each.strategy, name): each for each in reversed(ranked)}
-        for value, rival in sorted(firsts.items(), key=lambda each: (each[0] is not None, each[0])):
-            if rival is not best and (name != "recompute" or value in ("none", "full")):
-                yield f"{name}={value}: {_verdict(rival, best)}"
+    best = found.ranked[0]
+    for name in (*COMPARED, "recompute", "offload"):
+        firsts = {getattr(each.strategy, name): each for each in reversed(found.ranked)}
+        verdicts = {value: _verdict(rival, best) for value, rival in firsts.items() if rival is not best}
+        verdicts |= {value: _bound(each, best) for (field, value), each in found.unpriced.items() if field == name}
+        for value in sorted(verdicts, key=lambda each: (each is not None, each)):
+            if name != "recompute" or value == "none" or (value == "full" and firsts[value].fits):
+                yield f"{name}={value}: {verdicts[value]}"
+
+
+def _bound(rival: Candidate, best: Estimate) -> str:
+    if not rival.may_fit:
+        return f"needs at least {format_bytes(rival.nbytes)} of {format_bytes(rival.budget_bytes)}"
+    lost = rival.seconds / best.step_seconds - 1
+    return f"at least {lost:.0%} slower, even with perfect overlap" if lost >= 0.01 else "not reached by the search"
 
 
 def _verdict(rival: Estimate, best: Estimate) -> str:
@@ -43,23 +62,10 @@ def _verdict(rival: Estimate, best: Estimate) -> str:
         kind, nbytes = max(rival.prediction.memory_bytes.items(), key=lambda each: each[1])
         needs = f"needs {format_bytes(rival.peak_bytes)} of {format_bytes(rival.budget_bytes)}"
         return f"{needs}, {format_bytes(nbytes)} of it {kind}"
-    lost, computing = (
-        rival.step_seconds - best.step_seconds,
-        rival.prediction.compute_seconds - best.prediction.compute_seconds,
-    )
-    idling, moving = (
-        rival.prediction.bubble_seconds - best.prediction.bubble_seconds,
-        rival.prediction.offload_seconds - best.prediction.offload_seconds,
-    )
-    causes = {
-        "computes {} longer": computing,
-        "waits {} longer for communication": lost - computing - idling - moving,
-        "waits {} longer for other stages": idling,
-        "waits {} longer for offloaded state": moving,
-    }
-    text = max(causes, key=causes.__getitem__)
-    cause = text.format(format_seconds(causes[text]))
-    return f"{lost / best.step_seconds:.1%} slower; it {cause}"
+    extra = {cause: seconds - best.prediction.parts[cause] for cause, seconds in rival.prediction.parts.items()}
+    cause = max(extra, key=extra.__getitem__)
+    slower = f"{rival.step_seconds / best.step_seconds - 1:.1%} slower{', a tie' if rival.ties_with(best) else ''}"
+    return f"{slower}; it {_CAUSES[cause].format(format_seconds(extra[cause]))}"
 
 
 def remedies(estimator: Estimator, leanest: Estimate, global_batch: int, fixed: Mapping[str, Any]) -> Iterator[str]:

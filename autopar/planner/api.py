@@ -33,6 +33,21 @@ class Plan:
     """Whether the peak is within `memory_budget` and the device's memory, or else within that less the reserve."""
     _estimate: Estimate = field(repr=False, compare=False)
 
+    @property
+    def likely_seconds(self) -> tuple[float, float]:
+        """Four in five published runs lay in such a range around a prediction that was made without them."""
+        return self._estimate.prediction.likely_seconds
+
+    @property
+    def is_tight(self) -> bool:
+        """Whether it fits the device by less than the predicted peak may be off."""
+        return self.fits and self._estimate.is_tight
+
+    @property
+    def mfu(self) -> float:
+        """The model's FLOPs, without recomputation, over the data sheet's peak."""
+        return self._estimate.mfu
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a plan file, whose path `compile` takes as a strategy."""
         write_plan(path, self.strategy, self.step_seconds, self.peak_bytes, self._estimate.cluster)

@@ -13,10 +13,12 @@ from autopar.passes.context import budget_bytes
 from autopar.planner.bounds import Load, Totals, staged_load, whole_load
 from autopar.planner.degrees import divisors, with_degrees
 from autopar.planner.estimator import Estimator
-from autopar.strategy import Strategy, offload_tiers, timetable
+from autopar.strategy import Strategy, compute_dtype, offload_tiers, timetable
 
 MODES = ("none", "selective", "full")
 _VIRTUAL_STAGES = (2, 3, 4)
+_ENOUGH_TOKENS = 4096
+"""In a micro-batch, to keep a GPU busy. Where each size takes a trace, only that and the smallest are tried."""
 _DEEPEST = 64
 """The largest `pp` that is tried unless it is pinned."""
 
@@ -25,6 +27,7 @@ _DEEPEST = 64
 class Candidate:
     seconds: float
     nbytes: float
+    budget_bytes: int
     base: Strategy
     changes: Mapping[str, Any]
     """Most candidates are never priced, so their strategies are not made."""
@@ -33,11 +36,15 @@ class Candidate:
     def strategy(self) -> Strategy:
         return replace(self.base, **self.changes)
 
+    @property
+    def may_fit(self) -> bool:
+        return self.nbytes <= self.budget_bytes
+
     def field(self, name: str) -> Any:
         return self.changes.get(name, getattr(self.base, name))
 
 
-def meshes(estimator: Estimator, base: Strategy, pinned: set[str], global_batch: int) -> Iterator[Strategy]:
+def meshes(estimator: Estimator, base: Strategy, pinned: set[str], global_batch: int) -> list[Strategy]:
     """Tensor parallelism stays inside a node, unless the batch is too small for that."""
     cluster = estimator.cluster
     degrees = [base.tp] if "tp" in pinned else divisors(cluster.devices)
@@ -59,27 +66,25 @@ def meshes(estimator: Estimator, base: Strategy, pinned: set[str], global_batch:
     usable = [each for each in usable if global_batch // (each.dp or 1) >= base.micro_batches] or usable[-1:]
     flat = [each for each in usable if each.pp == min(other.pp for other in usable)]
     near = [each for each in usable if each.tp <= cluster.devices_per_node]
-    for mesh in near + (flat[:2] if flat[0].tp > cluster.devices_per_node else []):
-        for flag in (False, True) if mesh.sequence_parallel == "auto" else (mesh.sequence_parallel,):
-            yield replace(mesh, sequence_parallel=flag)
+    return near + (flat[:2] if flat[0].tp > cluster.devices_per_node else [])
 
 
 def candidates(estimator: Estimator, mesh: Strategy, pinned: set[str], replica_batch: int) -> Iterator[Candidate]:
     """All that one mesh allows."""
     for mode, count in product(
-        [mesh.recompute] if "recompute" in pinned else MODES, _micro_batches(mesh, pinned, replica_batch)
+        [mesh.recompute] if "recompute" in pinned else MODES, _micro_batches(estimator, mesh, pinned, replica_batch)
     ):
-        load, blocks = _load(estimator, replace(mesh, recompute=mode), -(-replica_batch // count))
+        load, units = _load(estimator, replace(mesh, recompute=mode), -(-replica_batch // count))
         for order in _orders(replace(mesh, recompute=mode, micro_batches=count), pinned):
             table = timetable(order)
             is_asked_for = "pp" in pinned and (table.virtual_stages == 1 or "schedule" in pinned)
             # Unasked, a pipeline is cut only between blocks, and has at least one in each stage.
-            if table.stages == 1 or is_asked_for or table.stages <= blocks:
-                yield from _sharded(estimator, order, pinned, staged_load(load, table, blocks))
+            if table.stages == 1 or is_asked_for or table.stages <= len(units) - 2:
+                yield from _sharded(estimator, order, pinned, staged_load(load, table, units))
 
 
-def _load(estimator: Estimator, strategy: Strategy, samples: int) -> tuple[Load, int]:
-    """Of the whole model on one replica, and the number of its blocks. One run of the passes serves all sizes."""
+def _load(estimator: Estimator, strategy: Strategy, samples: int) -> tuple[Load, tuple[int, ...]]:
+    """Of the whole model on one replica, and the times of its units. One run of the passes serves all sizes."""
     overrides = {
         name: {k: v for k, v in each.items() if k in ("tp", "recompute")} for name, each in strategy.overrides.items()
     }
@@ -96,20 +101,28 @@ def _load(estimator: Estimator, strategy: Strategy, samples: int) -> tuple[Load,
     )
     traced, resolution = estimator.traced(alone, samples), estimator.resolution(alone)
 
-    def totals() -> tuple[Totals, int]:
-        blocks = sum(each.depth for each in traced.stacks) or sum(each.is_block for each in sections_of(traced.program))
-        return Totals(estimator.estimate(alone, samples).prediction.heaviest), blocks
+    def totals() -> tuple[Totals, tuple[int, ...]]:
+        made = Totals(estimator.unsharded(alone, samples))
+        if traced.stacks:
+            return made, made.unit_loads(traced.stacks)
+        return made, (1,) * (2 + sum(each.is_block for each in sections_of(traced.program)))
 
-    found, blocks = estimator.once(
-        ("totals", repr(alone), traced.program.graph, resolution.form(traced.program)), totals
-    )
-    return whole_load(found, resolution.costs(traced.program)), blocks
+    def load() -> tuple[Load, tuple[int, ...]]:
+        found, units = estimator.once(("totals", repr(alone), graph, resolution.form(traced.program)), totals)
+        return whole_load(found, resolution.costs(traced.program).for_example([found.stage.program])), units
+
+    graph = traced.program.graph
+    return estimator.once(("load", repr(alone), graph, estimator.cluster, samples), load)
 
 
-def _micro_batches(mesh: Strategy, pinned: set[str], replica_batch: int) -> list[int]:
+def _micro_batches(estimator: Estimator, mesh: Strategy, pinned: set[str], replica_batch: int) -> list[int]:
     if "micro_batches" in pinned:
         return [mesh.micro_batches]
     sizes = [each for each in divisors(replica_batch) if each <= 4 or each & (each - 1) == 0 or each == replica_batch]
+    workload = estimator.workload
+    if workload.is_traced_per_size(compute_dtype(mesh)) and workload.tokens_per_sample > 1:
+        sizes = [max(each for each in sizes if each == 1 or each * workload.tokens_per_sample <= _ENOUGH_TOKENS), 1]
+        sizes = list(dict.fromkeys(sizes))
     # With fewer micro-batches than ranks, a pipeline is idle for more than half of the time.
     return [replica_batch // each for each in sizes if replica_batch // each >= mesh.pp or each == 1]
 
@@ -143,13 +156,13 @@ def _sharded(estimator: Estimator, base: Strategy, pinned: set[str], load: Load)
         changes: dict[str, Any] = {"zero": zero, "shard_size": group}
         if base.overrides:
             seconds = load.waiting_seconds + count * (load.forward_seconds + load.backward_seconds)
-            yield Candidate(seconds, 0, base, changes)
+            yield Candidate(seconds, 0, budget, base, changes)
             continue
         shards = group if zero else 1
         mesh = Mesh.of(pp=base.pp, replica=dp // shards, shard=shards, tp=base.tp)
-        seconds, activations = load.seconds(zero, mesh, cluster, count), load.activation_bytes
+        seconds, activations = load.seconds(zero, mesh, cluster, count), load.activation_bytes + load.working_bytes
         nbytes = activations + load.state_bytes(zero, shards, count > 1)
-        yield Candidate(seconds, activations if offload_tiers(base) else nbytes, base, changes)
+        yield Candidate(seconds, activations if offload_tiers(base) else nbytes, budget, base, changes)
         if (
             "offload" not in pinned
             and base.pp == 1
@@ -159,5 +172,5 @@ def _sharded(estimator: Estimator, base: Strategy, pinned: set[str], load: Load)
             moving = min(host, max(0, nbytes - budget)) / cluster.device.host_bytes_per_second
             if nbytes > budget / 2:
                 yield Candidate(
-                    seconds + moving, activations, base, changes | {"offload": "cpu", "memory_budget": budget}
+                    seconds + moving, activations, budget, base, changes | {"offload": "cpu", "memory_budget": budget}
                 )

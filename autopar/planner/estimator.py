@@ -2,17 +2,23 @@
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import takewhile
 from typing import Any, Generic, TypeVar
 
+import torch
+
+from autopar.cost_models.constants import TIE_SHARE, TIGHT_SHARE
 from autopar.cost_models.hardware import Cluster
-from autopar.cost_models.prediction import Prediction
+from autopar.cost_models.prediction import Prediction, StageCost, stage_cost
 from autopar.errors import StrategyError
 from autopar.ir.program import Program
 from autopar.ir.specialise import specialise
-from autopar.passes.context import Settled, budget_bytes
+from autopar.passes.context import Settled, budget_bytes, talking_axes
+from autopar.passes.order import Outcome
+from autopar.passes.overlap import overlap, with_room
 from autopar.passes.pipeline_split.cutting import balanced_stages
-from autopar.planner.folding import Folding
+from autopar.planner.folding import Folding, UnfoldableError
 from autopar.planner.resolution import Resolution
 from autopar.planner.workload import GivenTrace, Traced, Workload
 from autopar.runtime.heap import collector_paused
@@ -35,6 +41,8 @@ _PLACING = (
     "offload",
 )
 _FINEST_SHARE = 1 / 16
+_MOST_FROM_OVERLAP = 1.25
+"""Reordering keeps a few more tensors of one block alive, and never raises the peak by more than this factor."""
 _LARGE_MODEL = 2**30
 """The number of parameters from which even a single estimate is made with repeated blocks, where that is exact."""
 
@@ -49,6 +57,10 @@ class Estimate:
     """Per step, on all ranks."""
     prediction: Prediction = field(repr=False, compare=False)
     resolution: Resolution = field(repr=False, compare=False)
+    outcomes: Sequence[Outcome] = field(repr=False, compare=False)
+    """Of the passes that made the heaviest rank's program."""
+    count_flops: Callable[[], float] = field(repr=False, compare=False)
+    """Gives the model's FLOPs of a step on all ranks. Few estimates are asked for that."""
 
     @property
     def step_seconds(self) -> float:
@@ -67,16 +79,42 @@ class Estimate:
         return self.peak_bytes <= self.budget_bytes and not self.overflows_host
 
     @property
+    def is_tight(self) -> bool:
+        """Whether it fits the device by less than the predicted peak may be off."""
+        room_bytes = self.cluster.room_bytes(talking_axes(self.strategy, self.cluster))
+        return self.fits and self.peak_bytes * (1 + TIGHT_SHARE) > room_bytes
+
+    @property
+    def footprint_bytes(self) -> int:
+        return self.cluster.footprint_bytes(self.peak_bytes, talking_axes(self.strategy, self.cluster))
+
+    def ties_with(self, best: "Estimate") -> bool:
+        """Whether the model cannot tell that `best` is the faster one."""
+        return self.fits and best.fits and self.step_seconds <= best.step_seconds * (1 + TIE_SHARE)
+
+    @property
     def overflows_host(self) -> bool:
         host_bytes = self.cluster.device.host_memory_bytes
         return offload_tiers(self.strategy) == {"cpu"} and 0 < host_bytes < self.prediction.stored_bytes
 
     @property
+    def tokens_per_second_per_device(self) -> float:
+        return self.tokens / self.step_seconds / self.cluster.devices
+
+    @property
+    def mfu(self) -> float:
+        """The model's own FLOPs, without recomputation, over what the data sheet promises."""
+        peak = self.cluster.device.peak_flops(product_dtype(self.strategy, self.prediction.heaviest.program))
+        return self.count_flops() / self.step_seconds / self.cluster.devices / peak
+
+    @property
     def utilisation(self) -> float:
-        """The share of the device's sustained matrix rate that the model's own products use."""
-        largest = max(self.prediction.heaviest.program.parameters, key=lambda each: each.numel)
-        rate = self.cluster.device.flops(compute_dtype(self.strategy) or largest.dtype)
-        return self.prediction.flops / self.step_seconds / rate
+        """The same over the best measured matrix rate."""
+        return self.mfu * (self.cluster.device.peak_flops_16 / self.cluster.device.flops_16 or 1.0)
+
+
+def product_dtype(strategy: Strategy, program: Program) -> torch.dtype:
+    return compute_dtype(strategy) or max(program.parameters, key=lambda each: each.numel).dtype
 
 
 def by_merit(estimates: Iterable[Estimate]) -> list[Estimate]:
@@ -111,9 +149,13 @@ class Estimator(Generic[Source]):
         whole = whole or not is_uniform or strategy.partition in ("use", "greedy")
         return self.workload.at(samples, compute_dtype(strategy), whole)
 
-    def folding(self, resolution: Resolution, traced: Traced) -> Folding:
+    @staticmethod
+    def _local(resolution: Resolution, traced: Traced) -> list[Outcome]:
         local = replace(resolution, order=list(takewhile(lambda each: each.is_local, resolution.order)))
-        program = local.run_passes(traced.program, 0)[-1].program
+        return local.run_passes(traced.program, 0)
+
+    def folding(self, resolution: Resolution, traced: Traced) -> Folding:
+        program = self._local(resolution, traced)[-1].program
         return self.once(
             ("folding", program.graph, *traced.stacks),
             lambda: Folding(specialise(program, program.expected_results), traced),
@@ -158,9 +200,13 @@ class Estimator(Generic[Source]):
             )
         samples = -(-replica_batch // rounds)
         resolution, stages_of = self._settled(strategy, samples, whole)
-        resolution = resolution.with_residency(lambda candidate: _distinct(stages_of(candidate, 0.0)))
-        stages = stages_of(resolution, 0.0)
-        prediction = self.predict(resolution, stages)
+        runs: list[list[Outcome]] = []
+        try:
+            resolution = resolution.with_residency(lambda candidate: _distinct(stages_of(candidate, 0.0)))
+            resolution = replace(resolution, runs=runs)
+            stages, prediction = self._priced(resolution, stages_of)
+        except UnfoldableError:
+            return self.estimate(strategy, replica_batch, whole=True)
         if strategy.recompute == "auto" and prediction.peak_bytes <= resolution.budget_bytes:
             prediction = self._with_fewer_recomputing(resolution, stages_of, prediction)
         chosen, programs = resolution.strategy, _distinct(stages)
@@ -170,8 +216,38 @@ class Estimator(Generic[Source]):
             chosen = replace(chosen, memory_budget=resolution.budget_bytes)
         elif chosen.recompute == "auto":
             chosen = replace(chosen, recompute="none")
-        tokens = replica_batch * (strategy.dp or 1) * self.workload.tokens_per_sample
-        return Estimate(chosen, self.cluster, samples, tokens, prediction, resolution)
+        outcomes = next(each for each in runs if each[-1].program is prediction.heaviest.profile.source)
+        if prediction.heaviest.program.repeats:
+            outcomes = [*self._local(self.resolution(strategy), self.traced(strategy, samples)), *outcomes]
+        batch = replica_batch * (strategy.dp or 1)
+        tokens, flops = batch * self.workload.tokens_per_sample, partial(self._flops, strategy, samples, batch)
+        return Estimate(
+            chosen, self.cluster, samples, tokens, prediction, replace(resolution, runs=None), outcomes, flops
+        )
+
+    def _priced(self, resolution: Resolution, stages_of: Stages) -> tuple[list[list[Program]], Prediction]:
+        """The overlap pass prices its own result to see that it fits. Far from the budget, once is enough."""
+        hopeful = [replace(each, run=with_room) if each.name == "overlap" else each for each in resolution.order]
+        is_adaptive = resolution.strategy.recompute == "auto" or offload_tiers(resolution.strategy)
+        if not is_adaptive and any(each.run is overlap for each in resolution.order):
+            stages = stages_of(replace(resolution, order=hopeful), 0.0)
+            prediction = self.predict(resolution, stages)
+            is_just_over = 1 < prediction.peak_bytes / resolution.budget_bytes < _MOST_FROM_OVERLAP
+            if not is_just_over or not any(each.order for each in _distinct(stages)):
+                return stages, prediction
+        stages = stages_of(resolution, 0.0)
+        return stages, self.predict(resolution, stages)
+
+    def _flops(self, strategy: Strategy, samples: int, batch: int) -> float:
+        traced = self.traced(strategy, samples)
+        return batch / samples * self.once(("flops", traced.program.graph, samples), lambda: traced.flops)
+
+    def unsharded(self, strategy: Strategy, samples: int) -> StageCost:
+        """The work of one micro-batch as far as recomputation, before any state is moved. `pp` must be 1."""
+        resolution, stages_of = self._settled(strategy, samples, False)
+        names = [each.name for each in resolution.order]
+        ((program, *_),) = stages_of(replace(resolution, order=resolution.order[: names.index("recompute") + 1]), 0.0)
+        return stage_cost(program, resolution.costs(program).for_example([program]))
 
     def _with_fewer_recomputing(self, resolution: Resolution, stages_of: Stages, best: Prediction) -> Prediction:
         """A stand-in recomputes for all its blocks or for none, so search for the share that has to."""

@@ -1,10 +1,11 @@
 """Make the trace of a shortened model stand for the whole one, so that the passes see a few blocks and not all.
 
 The folded program has all of the model's parameters, so the partition and the model's state are the real ones. Each
-block of its graph takes the place of one of the model's, with a count of the like ones that follow.
+block of its graph takes the place of one of the model's, with a count of the like ones that it stands for.
 """
 
-from collections.abc import Hashable, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby, pairwise
@@ -20,11 +21,15 @@ from autopar.ir.program import Builder, Program, Repeat
 from autopar.passes.pipeline_split.cutting import unit_seconds, units
 from autopar.passes.pipeline_split.dataflow import Dataflow
 from autopar.planner.resolution import Resolution
-from autopar.planner.stacks import KEPT, Stack
+from autopar.planner.stacks import Stack
 from autopar.planner.workload import Traced
 from autopar.strategy import timetable
 
 Block = tuple[Stack, int]
+
+
+class UnfoldableError(Exception):
+    """The traced blocks cannot stand for those of one pipeline stage."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +49,7 @@ class Folding:
         self._indices = {each.name: index for index, each in enumerate(traced.parameters)}
         self._blocks = [self._block(each.name) for each in traced.parameters]
         self._stand_ins = [
-            short[block[0].renamed(each.name, min(block[1], 1)) if block else each.name]
+            short[block[0].renamed(each.name, block[0].stand_in(block[1])) if block else each.name]
             for each, block in zip(traced.parameters, self._blocks, strict=True)
         ]
         pairs = list(enumerate(self._stand_ins))
@@ -53,7 +58,7 @@ class Folding:
             graph=fx.Graph(),
             parameters=tuple(replace(local.parameters[i], name=traced.parameters[index].name) for index, i in pairs),
             splits={index: local.splits[i] for index, i in pairs if i in local.splits},
-            repeats=tuple(Repeat(stack.block(index), 1) for stack in self._stacks for index in range(KEPT)),
+            repeats=tuple(Repeat(stack.block(index), 1) for stack in self._stacks for index in range(stack.kept)),
             is_traced=False,
         )
         """All the parameters and no node, from which the partition is made."""
@@ -77,17 +82,17 @@ class Folding:
     def units(self) -> list[Unit]:
         labels = [self._block(facts(piece.nodes[len(piece.nodes) // 2]).module) for piece in self._pieces]
         for position, (before, own) in enumerate(pairwise(labels), 1):
-            if own is None and before and before[1] < KEPT - 1:
+            if own is None and before and before[1] < before[0].kept - 1:
                 labels[position] = before
         found: list[Unit] = []
+        traced: dict[Block, tuple[int, ...]] = {}
         for block, run in groupby(range(len(labels)), labels.__getitem__):
-            pieces = tuple(run)
             if block is None:
-                found += [Unit(None, (piece,)) for piece in pieces]
+                found += [Unit(None, (piece,)) for piece in run]
                 continue
-            stack, index = block
-            real = {0: [0], 1: range(1, stack.depth - 1), KEPT - 1: [stack.depth - 1]}.get(index, ())
-            found += [Unit((stack, each), pieces) for each in real]
+            traced[block], (stack, index) = tuple(run), block
+            if index == stack.kept - 1:
+                found += [Unit((stack, i), traced.get((stack, stack.stand_in(i)), ())) for i in range(stack.depth)]
         return found
 
     def unit_seconds(self, costs: CostModel) -> list[tuple[float, float]]:
@@ -153,7 +158,7 @@ class Folding:
         cut = resolution.settled.cut
         others = [i for i, block in enumerate(self._blocks) if not block and (not cut or stage in cut.homes[i])]
         blocks = [
-            (index == 0, self._treatment(resolution, (stack, index)))
+            (index == 0, stack.kinds[index], self._treatment(resolution, (stack, index)))
             for stack in self._stacks
             for index in self._held(resolution, stage, stack)
         ]
@@ -163,11 +168,11 @@ class Folding:
         runs = {}
         for stack in self._stacks:
             treatments = [self._treatment(resolution, (stack, index), rank) for index in range(stack.depth)]
-            runs[stack] = _runs(self._held(resolution, stage, stack), treatments, share)
+            runs[stack] = _runs(stack, self._held(resolution, stage, stack), treatments, share)
         indices = []
         for parameter in self._local.parameters:
             block = self._block(parameter.name)
-            name = block[0].renamed(parameter.name, runs[block[0]][block[1]].start) if block else parameter.name
+            name = block[0].renamed(parameter.name, runs[block[0]][block[1]][0]) if block else parameter.name
             indices.append(self._indices[name])
         builder = Builder()
         for node in self._local.nodes:
@@ -183,21 +188,55 @@ class Folding:
         return replace(self.outline, graph=builder.graph, repeats=tuple(repeats), absent=absent, is_traced=True)
 
 
-def _runs(held: list[int], treatments: Sequence[Hashable], share: float) -> list[range]:
+def _runs(stack: Stack, held: list[int], treatments: Sequence[Hashable], share: float) -> list[list[int]]:
     """For each block of the graph, the model's that it stands for, so that those of `held` are all covered.
 
-    The graph's first block is always the model's, which may have weights that the others lack.
+    The graph's other blocks take the places of some in earlier and later stages. Where a short stage lacks a traced
+    block with the right settings, one with the same parameters serves.
     """
-    start, stop = (held[0], held[-1] + 1) if held else (0, 0)
-    divide = start + round(share * len(held))
-    if start == 0 and len(held) >= KEPT:
-        changes = (each for each in range(2, stop - 1) if treatments[each] != treatments[1])
-        edges = [0, 1, next(changes, min(max(2, divide), stop - 2)), stop - 1, stop]
-        return [range(*each) for each in pairwise(edges)]
-    if start > 0 and len(held) >= KEPT - 1:
-        return [
-            range(1),
-            *(range(*each) for each in pairwise([start, min(max(start + 1, divide), stop - 2), stop - 1, stop])),
+    if not held:
+        return [[each] for each in range(stack.kept)]
+    for labels in (stack.kinds, stack.families):
+        for window, later in _windows(stack, held):
+            if inside := _shared_out(stack, window, held, labels, treatments, share):
+                return [*([each] for each in range(window.start)), *inside, *([each] for each in later)]
+    raise UnfoldableError
+
+
+def _windows(stack: Stack, held: list[int]) -> Iterator[tuple[range, list[int]]]:
+    """The runs of the graph's blocks that could be the stage, the longest first, with places for those after them."""
+    starts = [held[0]] if held[0] < stack.lead else range(stack.lead, min(held[0], stack.kept - 1) + 1)
+    windows = (range(start, stop) for start in starts for stop in range(start + 1, stack.kept + 1))
+    for window in sorted(windows, key=len, reverse=True):
+        free = iter(range(held[-1] + 1, stack.depth))
+        later = [
+            next((each for each in free if stack.families[each] == family), -1)
+            for family in stack.families[window.stop : stack.kept]
         ]
-    first = min(max(start, 1), len(treatments) - KEPT + 1)
-    return [range(1), *(range(each, each + 1) for each in range(first, first + KEPT - 1))]
+        if -1 not in later:
+            yield window, later
+
+
+def _shared_out(
+    stack: Stack, window: range, held: list[int], labels: Sequence[int], treatments: Sequence[Hashable], share: float
+) -> list[list[int]] | None:
+    """`held` among the blocks of `window` that have their labels. The last of those stands for one block only."""
+    if [each for each in window if each < stack.lead] != [each for each in held if each < stack.lead]:
+        return None
+    runs = {each: [each] for each in window if each < stack.lead}
+    wanted, present = (Counter(labels[i] for i in blocks if i >= stack.lead) for blocks in (held, window))
+    if wanted.keys() != present.keys() or present - wanted:
+        return None
+    for label in wanted:
+        real, traced = ([i for i in blocks if i >= stack.lead and labels[i] == label] for blocks in (held, window))
+        while traced and (len(traced) > 2 or traced[-1] == window[-1]):
+            runs[traced.pop()] = [real.pop()]
+        if len(traced) == 2:
+            changes = (count for count, each in enumerate(real) if treatments[each] != treatments[real[0]])
+            divide = next(changes, min(max(1, round(share * len(real))), len(real) - 1))
+            runs[traced.pop()], real = real[divide:], real[:divide]
+        if traced:
+            runs[traced[0]] = real
+        elif real:
+            return None
+    return [runs[each] for each in window]

@@ -4,6 +4,7 @@ import torch
 
 aten = torch.ops.aten
 _BIAS_ALIGNMENT = 8
+_WIDEST_FLASH_HEAD = 256
 
 
 def gpu_attention(
@@ -18,7 +19,7 @@ def gpu_attention(
 ) -> torch.Tensor:
     dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else query.dtype
     query, key, value = (each.to(dtype) for each in (query, key, value))
-    if attn_mask is None and dtype.itemsize == 2:
+    if attn_mask is None and dtype.itemsize == 2 and query.shape[3] == value.shape[3] <= _WIDEST_FLASH_HEAD:
         return aten._scaled_dot_product_flash_attention(query, key, value, dropout_p, is_causal, scale=scale)[0]
     if key.shape[1] != query.shape[1]:
         key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (key, value))

@@ -41,6 +41,8 @@ class Resolution:
     is_trial: bool = False
     memo: dict[Hashable, Any] | None = field(default=None, compare=False)
     """For several runs on one trace, which then share what they can."""
+    runs: list[list[Outcome]] | None = field(default=None, compare=False)
+    """If it is a list, each run of the passes is added to it."""
 
     @cached_property
     def mesh(self) -> Mesh:
@@ -74,7 +76,10 @@ class Resolution:
             memo={} if self.memo is None else self.memo,
         )
         order = with_user_passes(self.order, self.user_passes if program.is_traced else ())
-        return run_passes(order, self._placed(program, rank), context)
+        outcomes = run_passes(order, self._placed(program, rank), context)
+        if self.runs is not None:
+            self.runs.append(outcomes)
+        return outcomes
 
     def run_for_group(
         self, program: Program, rank: int, settled: Settled | None = None, accumulating: bool = False
@@ -168,7 +173,7 @@ class Resolution:
         return stages
 
     def predict(self, stages: Sequence[Sequence[Program]]) -> Prediction:
-        costs = self.costs(stages[0][0])
         priced = {id(program): program for own in stages for program in own}
+        costs = self.costs(stages[0][0]).for_example(list(priced.values()))
         made = {key: stage_cost(program, costs) for key, program in priced.items()}
         return predict([[made[id(program)] for program in own] for own in stages])

@@ -6,20 +6,29 @@ from operator import attrgetter
 from typing import Any
 
 from autopar.errors import StrategyError
-from autopar.passes.context import TIE, budget_bytes
+from autopar.passes.context import TIE
 from autopar.planner.candidates import Candidate, candidates, meshes
 from autopar.planner.estimator import Estimate, Estimator, by_merit
 from autopar.strategy import Strategy, compute_dtype, offload_tiers
 
-_MOST_FOR_COMPARISON = 12
-_MOST_ESTIMATES = 40
+_MOST_FOR_COMPARISON = 8
+_MOST_ESTIMATES = 24
 """Once a plan fits. Candidates come in the order of their bounds, so those left out are the least likely to win."""
-_FAMILIES = (("tp", "sequence_parallel", "zero"), ("pp",))
+_MOST_NODES = 60_000
+"""Likewise for the nodes of the programs that have been priced, which is what a search's own time follows."""
+_FAMILIES = (("tp", "zero"), ("pp",))
 """The table should have the best plan for several values of these fields."""
-_COMPARED = ("zero", "tp", "pp")
-"""Each value of these is priced, to show why it loses."""
+COMPARED = ("zero", "tp", "pp")
+"""Each value of these is priced, to show why it loses, unless its bound already shows that."""
+_NEAR = 1.25
+"""A candidate whose bound is within this factor of the best step is priced for comparison. A pipeline takes ten times
+as long to price, and has to stand a chance of winning."""
+_SAME_GRAPH = ("tp", "sequence_parallel", "recompute", "offload")
+_SHARE_MISSED_AGAIN = 0.8
 _SURE_SHARE = 0.6
 """A candidate whose bound takes no more of the budget is likely to fit."""
+_ROOMY_SHARE = 0.9
+"""A plan that takes no more of it has memory to trade for time."""
 
 
 @dataclass(frozen=True)
@@ -28,74 +37,146 @@ class Found:
     """Those that fit, fastest first, and then the others, smallest first."""
     refused: list[str]
     """Why certain degrees, or micro-batches, are ruled out."""
+    unpriced: dict[tuple[str, Any], Candidate]
+    """For the values of `COMPARED` that are far behind, their likeliest candidate."""
 
 
 def search(
     estimator: Estimator, global_batch: int, fixed: Mapping[str, Any], report: Callable[[str], None] = lambda text: None
 ) -> Found:
     """`fixed` pins fields of the strategy. `report` is told what is being worked on."""
-    base = Strategy(**fixed)
-    pinned = {name for name, value in fixed.items() if value != "auto" and (value is not None or name == "offload")}
-    notes = []
-    if "partition" not in pinned and estimator.traced(base, 1).stacks:
-        # Ranks that own whole tensors all differ, and a few blocks could not stand for theirs.
-        base = replace(base, partition="even")
-    if "micro_batches" not in pinned and (obstacle := estimator.workload.obstacle_to_cutting(compute_dtype(base))):
-        pinned.add("micro_batches")
-        notes.append(f"micro_batches: 1, since {obstacle}. Pin micro_batches to cut the batch all the same.")
-    refused: dict[tuple[int, Any], str] = {}
-    bounded: list[Candidate] = []
-    for mesh in meshes(estimator, base, pinned, global_batch):
-        report(f"tp={mesh.tp}, pp={mesh.pp}" + (" with sequence parallelism" if mesh.sequence_parallel else ""))
-        if (split := (mesh.tp, mesh.sequence_parallel)) in refused:
-            continue
-        try:
-            bounded += list(candidates(estimator, mesh, pinned, global_batch // (mesh.dp or 1)))
-        except StrategyError as error:
-            if "tp" in pinned or mesh.tp == 1:
-                raise
-            refused[split] = str(error)
-    if not bounded:
-        unsuited = f"global_batch={global_batch} suits no mesh. Change it or the pinned fields."
-        raise StrategyError(next(iter(refused.values()), unsuited))
+    return _Search(estimator, global_batch, fixed, report).run()
 
-    budget = budget_bytes(base, estimator.cluster)
-    estimates: list[Estimate] = []
-    best: set[tuple[Any, ...]] = set()
-    fastest = float("inf")
 
-    def price(strategy: Strategy) -> Estimate:
-        report(repr(strategy))
-        found = estimator.estimate(strategy, global_batch // (strategy.dp or 1))
-        if "offload" in pinned or not strategy.offload or found.prediction.stored_bytes:
-            estimates.append(found)
+class _Search:
+    def __init__(
+        self, estimator: Estimator, global_batch: int, fixed: Mapping[str, Any], report: Callable[[str], None]
+    ) -> None:
+        self._estimator, self._batch, self._report, self._base = estimator, global_batch, report, Strategy(**fixed)
+        self._pinned = {k for k, value in fixed.items() if value != "auto" and (value is not None or k == "offload")}
+        self._notes: list[str] = []
+        self._estimates: list[Estimate] = []
+        self._nodes = 0
+        self._too_large: set[int] = set()
+
+    def run(self) -> Found:
+        estimator, pinned = self._estimator, self._pinned
+        if "partition" not in pinned and estimator.traced(self._base, 1).stacks:
+            # Ranks that own whole tensors all differ, and a few blocks could not stand for theirs.
+            self._base = replace(self._base, partition="even")
+        dtype = compute_dtype(self._base)
+        if "micro_batches" not in pinned and (obstacle := estimator.workload.obstacle_to_cutting(dtype)):
+            pinned.add("micro_batches")
+            self._notes.append(f"micro_batches: 1, since {obstacle}. Pin micro_batches to cut the batch all the same.")
+        bounded = self._bounded()
+        self._price_likely(bounded)
+        unpriced = self._price_compared(bounded)
+        self._price_variants()
+        return Found(by_merit({repr(each.strategy): each for each in self._estimates}.values()), self._notes, unpriced)
+
+    def _bounded(self) -> list[Candidate]:
+        """Sequence parallelism is left on wherever it is possible, and tried without once there is a leader."""
+        refused: dict[tuple[Any, ...], str] = {}
+        bounded: list[Candidate] = []
+        for mesh in meshes(self._estimator, self._base, self._pinned, self._batch):
+            self._report(f"tp={mesh.tp}, pp={mesh.pp}")
+            for flag in (True, False) if mesh.sequence_parallel == "auto" else (mesh.sequence_parallel,):
+                if (split := (mesh.tp, flag)) in refused:
+                    continue
+                try:
+                    own = replace(mesh, sequence_parallel=flag)
+                    bounded += list(candidates(self._estimator, own, self._pinned, self._batch // (mesh.dp or 1)))
+                    break
+                except StrategyError as error:
+                    refused[split] = str(error)
+        if not bounded:
+            unsuited = f"global_batch={self._batch} suits no mesh. Change it or the pinned fields."
+            raise StrategyError(next(iter(refused.values()), unsuited))
+        self._notes += dict.fromkeys(refused.values())
+        return bounded
+
+    @property
+    def _fastest(self) -> float:
+        return min((each.step_seconds for each in self._estimates if each.fits), default=float("inf"))
+
+    @property
+    def _has_plan(self) -> bool:
+        return any(each.fits for each in self._estimates)
+
+    @property
+    def _is_spent(self) -> bool:
+        if not self._has_plan:
+            return self._nodes > 2 * _MOST_NODES
+        return self._nodes > _MOST_NODES or len(self._estimates) >= _MOST_ESTIMATES
+
+    def _is_near(self, candidate: Candidate) -> bool:
+        return candidate.seconds < self._fastest * (_NEAR if candidate.field("pp") == 1 else 1)
+
+    def _price(self, strategy: Strategy) -> Estimate:
+        self._report(repr(strategy))
+        found = self._estimator.estimate(strategy, self._batch // (strategy.dp or 1))
+        self._nodes += sum(len(each.program.graph.nodes) for each in set(found.prediction.stages))
+        if "offload" in self._pinned or not strategy.offload or found.prediction.stored_bytes:
+            self._estimates.append(found)
         return found
 
-    for each in sorted(
-        (each for each in bounded if each.nbytes <= budget), key=lambda each: (each.seconds, each.nbytes)
-    ):
-        is_new = len(estimates) < _MOST_FOR_COMPARISON and not best.issuperset(_families(each))
-        if best and len(estimates) >= _MOST_ESTIMATES:
-            break
-        if (is_new or each.seconds < fastest * (1 - TIE)) and (found := price(each.strategy)).fits:
-            best.update(_families(each))
-            fastest = min(fastest, found.step_seconds)
-    for name in _COMPARED:
-        for value in dict.fromkeys(each.field(name) for each in bounded):
-            own = [each for each in bounded if each.field(name) == value]
-            if not any(getattr(each.strategy, name) == value and each.fits for each in estimates):
-                roomy = [each for each in own if best and each.nbytes <= _SURE_SHARE * budget]
-                likeliest = min(roomy, key=attrgetter("seconds")) if roomy else min(own, key=_leanness)
-                price(likeliest.strategy)
-    if fitting := [each for each in estimates if each.fits]:
-        leader = _open(min(fitting, key=lambda each: each.step_seconds).strategy, base)
+    def _price_likely(self, bounded: list[Candidate]) -> None:
+        """The memory that a bound has missed for one candidate, it misses for those with the same graph and batch."""
+        seen: set[tuple[Any, ...]] = set()
+        missed: dict[tuple[Any, ...], float] = {}
+        for each in sorted((each for each in bounded if each.may_fit), key=attrgetter("seconds", "nbytes")):
+            if self._is_spent:
+                break
+            is_new = len(self._estimates) < _MOST_FOR_COMPARISON and not seen.issuperset(_families(each))
+            if not (is_new and self._is_near(each)) and each.seconds >= self._fastest * (1 - TIE):
+                continue
+            samples = -(-self._batch // (each.field("dp") * each.field("micro_batches")))
+            kin = (samples, each.field("pp") > 1, *map(each.field, _SAME_GRAPH))
+            if each.nbytes + missed.get(kin, 0.0) > each.budget_bytes:
+                self._too_large.add(id(each))
+            elif (found := self._price(each.strategy)).fits:
+                seen.update(_families(each))
+            elif not offload_tiers(each.strategy):
+                missed[kin] = _SHARE_MISSED_AGAIN * (found.peak_bytes - each.nbytes)
+
+    def _price_compared(self, bounded: list[Candidate]) -> dict[tuple[str, Any], Candidate]:
+        unpriced = {}
+        for name in COMPARED:
+            for place, value in enumerate(sorted({each.field(name) for each in bounded})):
+                if any(getattr(each.strategy, name) == value and each.fits for each in self._estimates):
+                    continue
+                own = [each for each in bounded if each.field(name) == value]
+                possible = sorted(
+                    (each for each in own if each.may_fit and id(each) not in self._too_large),
+                    key=attrgetter("seconds"),
+                )
+                tried = next((each for each in possible if each.nbytes <= _SURE_SHARE * each.budget_bytes), None)
+                tried = tried if tried and self._has_plan else min(own, key=_leanness)
+                is_wanted = not self._has_plan or self._is_near(tried) or (name != "zero" and place < 2)
+                if not self._estimates or (is_wanted and not self._is_spent):
+                    self._price(tried.strategy)
+                else:
+                    unpriced[name, value] = possible[0] if possible else tried
+        return unpriced
+
+    def _price_variants(self) -> None:
+        if not (fitting := [each for each in by_merit(self._estimates) if each.fits]):
+            return
+        base, pinned = self._base, self._pinned
+        split = next((each for each in fitting if each.strategy.sequence_parallel), None)
+        if "sequence_parallel" not in pinned and split and split.step_seconds < _NEAR * self._fastest:
+            self._price(replace(_open(split.strategy, base), sequence_parallel=False))
+        first = by_merit(self._estimates)[0]
+        leader = _open(first.strategy, base)
+        if first.peak_bytes > _ROOMY_SHARE * first.budget_bytes:
+            return
         if "recompute" not in pinned and leader.recompute != "none" and not offload_tiers(leader):
-            price(replace(leader, recompute="auto"))
-        if pinned.isdisjoint({"zero", "overrides"}) and leader.zero == 3:
-            for strategy in _partly_sharded(estimator, leader):
-                price(strategy)
-    distinct = {repr(each.strategy): each for each in estimates}.values()
-    return Found(by_merit(distinct), [*notes, *dict.fromkeys(refused.values())])
+            self._price(replace(leader, recompute="auto"))
+        is_waiting = first.prediction.parts["communication"] > TIE * first.step_seconds
+        if pinned.isdisjoint({"zero", "overrides"}) and leader.zero == 3 and is_waiting:
+            for strategy in _partly_sharded(self._estimator, leader):
+                if not self._price(strategy).fits:
+                    break
 
 
 def _leanness(candidate: Candidate) -> tuple[Any, ...]:
@@ -113,7 +194,7 @@ def _families(candidate: Candidate) -> list[tuple[Any, ...]]:
 
 def _partly_sharded(estimator: Estimator, strategy: Strategy) -> Iterator[Strategy]:
     """Stage 2 for some of the blocks, which then need no gathers."""
-    stacks = estimator.workload.at(2, compute_dtype(strategy)).stacks
+    stacks = estimator.workload.at(1, compute_dtype(strategy)).stacks
     if stacks:
         for quarters in (1, 2, 3):
             blocks = (stack.block(index) for stack in stacks for index in range(stack.depth * quarters // 4))

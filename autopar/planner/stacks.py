@@ -1,9 +1,9 @@
-"""Shorten a model's long lists of identical blocks, so that a repeated block is traced once."""
+"""Shorten a model's long lists of blocks, so that each kind of block is traced a few times and not all."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import pairwise
+from functools import cached_property
 from typing import Any
 
 from torch import nn
@@ -11,16 +11,42 @@ from torch import nn
 from autopar.torch_private import own_modules
 
 KEPT = 4
-"""The first and the last block often differ from the rest, and those between them may be sharded in two ways."""
+"""The fewest. The first and the last block often differ from the rest, and those between may be sharded in two ways."""
 _NEGLIGIBLE_BUFFER_BYTES = 2**20
 
 
 @dataclass(frozen=True)
 class Stack:
-    """A list of `depth` blocks at the module path `path`."""
+    """A list of blocks at the module path `path`, of which the first `kept` are traced."""
 
     path: str
-    depth: int
+    families: tuple[int, ...]
+    """Per block, a number that it shares with those that have the same parameters."""
+    kinds: tuple[int, ...]
+    """Likewise with those that also have the same settings, such as an attention window."""
+
+    @property
+    def depth(self) -> int:
+        return len(self.kinds)
+
+    @cached_property
+    def lead(self) -> int:
+        """How many blocks at the start stand only for themselves, as the dense ones before a run of experts do."""
+        later = set(self.kinds[self.depth // 2 :])
+        return max(1, next(index for index, kind in enumerate(self.kinds) if kind in later))
+
+    @cached_property
+    def kept(self) -> int:
+        """Enough for each kind to come before the last one, which has the parameters of the model's last."""
+        firsts = (self.kinds.index(kind, self.lead) for kind in set(self.kinds[self.lead :]))
+        least = max(self.lead + KEPT - 1, max(firsts, default=0) + 2)
+        return next((n for n in range(least, self.depth) if self.families[n - 1] == self.families[-1]), self.depth)
+
+    def stand_in(self, index: int) -> int:
+        """The traced block that does the work of the model's block `index`."""
+        if index == self.depth - 1 and self.kinds[index] == self.kinds[self.kept - 1]:
+            return self.kept - 1
+        return index if index < self.lead else self.kinds.index(self.kinds[index], self.lead)
 
     def block(self, index: int) -> str:
         return f"{self.path}.{index}".lstrip(".")
@@ -39,40 +65,47 @@ class Stack:
 
 
 def find_stacks(model: nn.Module) -> list[Stack]:
-    """The outermost lists in which all blocks but the first are alike, and none is shared."""
+    """The outermost lists in which a few blocks can stand for all, and none is shared."""
     stacks: list[Stack] = []
     for path, module in model.named_modules():
         is_list = isinstance(module, nn.ModuleList | nn.Sequential) and len(module) > KEPT
         if not is_list or any(each.index_of(path) is not None for each in stacks):
             continue
-        blocks = list(own_modules(module).values())
-        if list(own_modules(module)) != list(map(str, range(len(blocks)))) or None in blocks:
+        blocks = list(module.children())
+        counted = sum(len(list(each.parameters())) for each in blocks)
+        is_plain = list(own_modules(module)) == list(map(str, range(len(blocks))))
+        if not is_plain or not counted == len(list(module.parameters())) > 0:
             continue
-        kinds = {
-            (type(each), tuple((name, p.shape, p.dtype, p.requires_grad) for name, p in each.named_parameters()))
-            for each in blocks[1:]
-            if each is not None
-        }
-        counted = sum(len(list(each.parameters())) for each in blocks if each is not None)
-        if len(kinds) == 1 and counted == len(list(module.parameters())) > 0 and _can_stand_in(list(module.children())):
-            stacks.append(Stack(path, len(blocks)))
+        families = _numbered([_parameters(each) for each in blocks])
+        stack = Stack(path, families, _numbered(list(zip(families, _distinctions(blocks), strict=True))))
+        if stack.kept < stack.depth and _hidden_buffer_bytes(blocks, stack.kept) <= _NEGLIGIBLE_BUFFER_BYTES:
+            stacks.append(stack)
     return stacks
 
 
-def _can_stand_in(blocks: list[nn.Module]) -> bool:
-    """Whether the blocks left out hide nothing: no large buffers, and no settings of their own such as a window."""
-    kept = {id(each) for block in blocks[:KEPT] for each in block.buffers()}
-    hidden = {id(each): each.nbytes for block in blocks[KEPT:] for each in block.buffers() if id(each) not in kept}
-    settings = [_settings(block) for block in blocks[1:]]
-    if sum(hidden.values()) > _NEGLIGIBLE_BUFFER_BYTES or any(each.keys() != settings[0].keys() for each in settings):
-        return False
-    columns = ([each[key] for each in settings] for key in settings[0])
-    # A number that counts up by one is the block's index.
-    return all(
-        all(a == b for a, b in pairwise(values))
-        or all(type(a) is type(b) is int and b == a + 1 for a, b in pairwise(values))
-        for values in columns
-    )
+def _numbered(keys: Sequence[Hashable]) -> tuple[int, ...]:
+    numbers: dict[Hashable, int] = {}
+    return tuple(numbers.setdefault(each, len(numbers)) for each in keys)
+
+
+def _parameters(block: nn.Module) -> Hashable:
+    return type(block), tuple((name, p.shape, p.dtype, p.requires_grad) for name, p in block.named_parameters())
+
+
+def _hidden_buffer_bytes(blocks: list[nn.Module], kept: int) -> int:
+    seen = {id(each) for block in blocks[:kept] for each in block.buffers()}
+    return sum({id(b): b.nbytes for block in blocks[kept:] for b in block.buffers() if id(b) not in seen}.values())
+
+
+def _distinctions(blocks: list[nn.Module]) -> list[Hashable]:
+    """Each block's settings, without the numbers that count up with its index."""
+    settings = [_settings(block) for block in blocks]
+    offsets: dict[Any, set[int | None]] = {}
+    for index, own in enumerate(settings):
+        for key, value in own.items():
+            offsets.setdefault(key, set()).add(value - index if type(value) is int else None)
+    counters = {key for key, found in offsets.items() if len(found) == 1 and None not in found}
+    return [frozenset(item for item in own.items() if item[0] not in counters) for own in settings]
 
 
 def _settings(block: nn.Module) -> dict[tuple[str, type, str], Any]:
@@ -88,7 +121,10 @@ def _settings(block: nn.Module) -> dict[tuple[str, type, str], Any]:
 @contextmanager
 def shortened(model: nn.Module, stacks: list[Stack]) -> Iterator[None]:
     lists = [own_modules(model.get_submodule(stack.path)) for stack in stacks]
-    left_out = [{name: blocks.pop(name) for name in list(blocks)[KEPT:]} for blocks in lists]
+    left_out = [
+        {name: blocks.pop(name) for name in list(blocks)[stack.kept :]}
+        for blocks, stack in zip(lists, stacks, strict=True)
+    ]
     try:
         yield
     finally:

@@ -1,5 +1,6 @@
 """A model and its inputs as the planner sees them: traces, made without weights, ranks or a GPU."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -17,9 +18,12 @@ from autopar.ir.facts import facts
 from autopar.ir.program import Parameter, Program
 from autopar.planner.cutting import obstacle_to_cutting
 from autopar.planner.gpu_ops import GpuOps
-from autopar.planner.stacks import KEPT, Stack, find_stacks, shortened
+from autopar.planner.model_flops import flops_by_module
+from autopar.planner.stacks import Stack, find_stacks, shortened
+from autopar.samples.example import Example
 from autopar.torch_private import pytree
 
+_CPU = torch.device("cpu")
 _LARGER = 67
 """A number of samples at which to look for a branch on the size of the batch."""
 
@@ -32,6 +36,16 @@ class Traced:
     parameters: tuple[Parameter, ...]
     """Of the whole model."""
     source: tuple[Trace, Call] | None = None
+
+    @property
+    def flops(self) -> float:
+        """Of one call of the whole model and its backward, as MFU counts them."""
+        counts = {each: Counter(map(each.stand_in, range(each.depth))) for each in self.stacks}
+
+        def count(module: str) -> int:
+            return next((own[i] for stack, own in counts.items() if (i := stack.index_of(module)) is not None), 1)
+
+        return sum(flops * count(module) for module, flops in flops_by_module(self.program).items())
 
 
 @dataclass(frozen=True)
@@ -49,36 +63,56 @@ class GivenTrace:
     def obstacle_to_cutting(self, dtype: torch.dtype | None) -> str | None:
         return "the batch is given"
 
+    def is_traced_per_size(self, dtype: torch.dtype | None) -> bool:
+        return False
+
+
+class WholeSamples(dict[str, torch.Tensor]):
+    """Inputs that are known to be independent samples, each with as many rows of every tensor as the others."""
+
 
 class Workload:
     def __init__(self, model: nn.Module, example_inputs: Any, on_gpu: bool) -> None:
         if not isinstance(model, nn.Module) or hasattr(model, "_engine"):
             raise AutoparError(f"Planning takes an nn.Module that is not compiled yet, not a {type(model).__name__}.")
-        self.model, self._arguments, self._on_gpu = model, split_example(example_inputs), on_gpu
+        self.has_whole_samples = isinstance(example_inputs, WholeSamples)
+        plain = dict(example_inputs) if self.has_whole_samples else example_inputs
+        self.model, self._arguments, self._on_gpu = model, split_example(plain), on_gpu
         self._example_inputs = example_inputs
         tensors = (each for each in pytree.tree_leaves(self._arguments) if isinstance(each, torch.Tensor) and each.ndim)
         if (first := next(tensors, None)) is None or not len(first):
             raise AutoparError("example_inputs holds no batch. Give tensors whose first dimension counts the samples.")
         self.samples = len(first)
+        self.has_images = any(each.is_floating_point() for each in (first, *tensors))
         self.tokens_per_sample = first.shape[1] if first.ndim == 2 and not first.is_floating_point() else 1
         self._traces: dict[Any, Traced] = {}
         self._obstacles: dict[Any, str | None] = {}
 
     def at(self, samples: int, dtype: torch.dtype | None, whole: bool = False) -> Traced:
         """A trace that is right for `samples` at a time, under autocast to `dtype`. `whole` shortens nothing."""
-        try:
-            traced = self._trace(2, dtype, whole)
-        except CaptureError:
-            traced = self._trace(self.samples, dtype, whole)  # The model may need as many as the example has.
-        if not any(each.symbol.name == "batch" for each in traced.program.symbols):
+        if self.has_whole_samples:
+            return self._trace(samples, dtype, whole)
+        if not _has_any_batch((traced := self._first_trace(dtype, whole)).program):
             return self._trace(samples, dtype, whole)
         symbols = (
             replace(each, hint=samples) if each.symbol.name == "batch" else each for each in traced.program.symbols
         )
         return replace(traced, program=replace(traced.program, symbols=tuple(symbols)))
 
+    def _first_trace(self, dtype: torch.dtype | None, whole: bool = False) -> Traced:
+        try:
+            return self._trace(2, dtype, whole)
+        except CaptureError:
+            return self._trace(self.samples, dtype, whole)  # The model may need as many as the example has.
+
+    def is_traced_per_size(self, dtype: torch.dtype | None) -> bool:
+        """Whether each size of micro-batch takes a trace of its own."""
+        return self.has_whole_samples or not _has_any_batch(self._first_trace(dtype).program)
+
     def obstacle_to_cutting(self, dtype: torch.dtype | None) -> str | None:
         """Why micro-batches might train otherwise than the whole batch. None if they cannot."""
+        if self.has_whole_samples:
+            return None
         if dtype not in self._obstacles:
             self._obstacles[dtype] = self._obstacle(dtype) or self._obstacle_in_training(dtype)
         return self._obstacles[dtype]
@@ -89,8 +123,7 @@ class Workload:
         except CaptureError:
             return "the model fails on a batch of two samples"
         trace, call = two
-        is_symbolic = any(each.symbol.name == "batch" for each in trace.program.symbols)
-        other = self._at_size(two, 3, dtype) if is_symbolic else self._source(1, dtype)
+        other = self._at_size(two, 3, dtype) if _has_any_batch(trace.program) else self._source(1, dtype)
         if obstacle := obstacle_to_cutting(two, other):
             return obstacle
         larger = [(_LARGER, *each[1:]) if each[:1] == (2,) else each for each in call.shapes]
@@ -121,9 +154,10 @@ class Workload:
             for module, mode in modes:
                 module.training = mode
 
-    @staticmethod
-    def _resized(tensor: torch.Tensor, present: int, samples: int) -> torch.Tensor:
+    def _resized(self, tensor: torch.Tensor, present: int, samples: int) -> torch.Tensor:
         """The example's own values, for a model that branches on them: its samples are repeated in turn."""
+        if self.has_whole_samples:
+            return torch.cat([tensor[: len(tensor) // present]] * samples)
         if not tensor.ndim or len(tensor) != present:
             return tensor
         rows = torch.arange(samples, device=tensor.device) % present
@@ -147,10 +181,16 @@ class Workload:
         with torch.enable_grad():
             call = describe_call(self.model, *arguments)
             with GpuOps() if self._on_gpu else nullcontext():
-                traced = trace(call, torch.device("cpu"), autocast=dtype)
+                traced = trace(call, _CPU, autocast=dtype)
         if not traced.program.trains:
             raise AutoparError("No output of this model has a gradient, so there is no training step to plan.")
-        return traced, call
+        is_symbolic = _has_any_batch(traced.program) and not self.has_whole_samples
+        example = Example(traced, describe_call(self.model, *self._arguments) if is_symbolic else call, _CPU)
+        return replace(traced, program=replace(traced.program, example=example)), call
+
+
+def _has_any_batch(program: Program) -> bool:
+    return any(each.symbol.name == "batch" for each in program.symbols)
 
 
 def trace_shortened(model: nn.Module, run: Callable[[], tuple[Trace, Call]]) -> Traced | None:
@@ -168,10 +208,10 @@ def trace_shortened(model: nn.Module, run: Callable[[], tuple[Trace, Call]]) -> 
 
 
 def _runs_in_turn(program: Program, stack: Stack) -> bool:
-    """Whether each kept block runs once, in order."""
+    """Whether each kept block runs once, in order, or none does, as in a vision tower that is given no image."""
     nodes = (node for node in program.phase("forward") if node.op != "placeholder" and facts(node).value is not None)
     indices = [index for node in nodes if (index := stack.index_of(facts(node).module)) is not None]
-    return indices == sorted(indices) and set(indices) == set(range(KEPT))
+    return indices == sorted(indices) and set(indices) in (set(range(stack.kept)), set())
 
 
 def _narrow_tensors(model: nn.Module) -> list[torch.Tensor]:

@@ -49,6 +49,7 @@ svg path { fill: var(--colour); }
 .activations { --colour: var(--amber); }
 .communication { --colour: var(--violet); }
 .scratch { --colour: var(--faint); }
+.later { opacity: 0.6; }
 .exposed { --colour: var(--bad); }
 details { border-bottom: 1px solid var(--rule); padding: 7px 0; }
 summary { cursor: pointer; }

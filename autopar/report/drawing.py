@@ -44,6 +44,16 @@ def byte_axis(top_bytes: float, bottom: float) -> Markup:
     return join(parts)
 
 
+def time_axis(seconds: float, bottom: float) -> Markup:
+    unit, name = (1.0, "s") if seconds >= 1 else (1e-3, "ms")
+    parts = []
+    for tick in ticks(seconds / unit):
+        x = LEFT + tick * unit / seconds * (RIGHT - LEFT)
+        parts.append(tag("line", x1=x, x2=x, y1=bottom - 6, y2=bottom, class_="divide"))
+        parts.append(label(f"{tick:g} {name}", x, bottom + 14, "middle" if x < RIGHT - 30 else "end"))
+    return join(parts)
+
+
 def stacked(layers: Mapping[str, np.ndarray], edges: Sequence[float], bottom: float, scale: float) -> Markup:
     """Columns between `edges`, with the first layer lowest. Each is drawn from the bottom, over the taller ones."""
     tops = np.cumsum(list(layers.values()), axis=0)

@@ -1,5 +1,7 @@
 """Memory over the step, stacked by kind, against the budget."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from autopar.ir.listing import format_bytes
@@ -10,6 +12,7 @@ from autopar.report.step import COLUMNS, KINDS, Step
 _BOTTOM = 280
 _UPDATE = RIGHT - 60
 """The optimizer step is one position, which would be too thin to see."""
+_BAR = 90
 _FAR = 4
 """A budget this many times the peak would flatten the chart, and is left above it."""
 
@@ -52,3 +55,16 @@ def memory_chart(step: Step, budget_bytes: int, whose: str) -> Markup:
             legend((kind, f"{kind} {format_bytes(step.memory_bytes[kind][peak])}") for kind in kinds),
         )
     )
+
+
+def memory_bar(memory_bytes: Mapping[str, int], budget_bytes: int, largest_bytes: int) -> Markup:
+    """A peak by kind, small enough for a table."""
+    scale, left, parts = (_BAR - 2) / largest_bytes, 0.0, []
+    held = [kind for kind in KINDS if memory_bytes.get(kind)]
+    for kind in held:
+        width = memory_bytes[kind] * scale
+        parts.append(tag("path", d=f"M{left:.1f} 2h{width:.1f}v10H{left:.1f}Z", class_=kind))
+        left += width
+    parts.append(tag("line", x1=budget_bytes * scale, x2=budget_bytes * scale, y1=0, y2=14, class_="budget"))
+    kinds = ", ".join(f"{kind} {format_bytes(memory_bytes[kind])}" for kind in held)
+    return tag("svg", tag("title", kinds), *parts, width=_BAR, height=14, role="img")

@@ -8,7 +8,7 @@ import numpy as np
 from autopar.cost_models.costs import CostModel
 from autopar.cost_models.model_state import ModelState, model_state
 from autopar.cost_models.prediction import StageCost
-from autopar.cost_models.timeline import Event, Span, simulate
+from autopar.cost_models.timeline import Event, Sharing, Span, simulate
 from autopar.ir.program import Program
 
 KINDS = ("weights", "optimizer", "gradients", "activations", "communication", "kernel scratch")
@@ -43,7 +43,7 @@ def drawn_step(stage: StageCost) -> Step:
     """The last micro-batch, which is the one that reduces all gradients, and the update."""
     events = [*stage.events("forward"), *stage.events("backward"), *stage.events("finish")]
     seconds, computed, collectives = _progress(
-        [*events, *stage.optimizer_events(), *stage.events("update")], stage.costs
+        [*events, *stage.optimizer_events(), *stage.events("update")], stage.costs.sharing(stage.program)
     )
     forward, backward = (stage.timelines[phase].compute_seconds for phase in ("forward", "backward"))
     lanes = Lanes(seconds, _by_phase(computed, forward, forward + backward), collectives)
@@ -51,10 +51,10 @@ def drawn_step(stage: StageCost) -> Step:
     return Step(stage.program, stage.profile.by_kind, forward_stop, lanes, _states(stage.program, stage.costs))
 
 
-def _progress(events: Iterable[Event], costs: CostModel) -> tuple[float, np.ndarray, dict[str, np.ndarray]]:
+def _progress(events: Iterable[Event], sharing: Sharing) -> tuple[float, np.ndarray, dict[str, np.ndarray]]:
     """The length of the step, the local seconds done by each column's edge, and each axis's seconds per column."""
     spans: list[Span] = []
-    seconds = simulate(events, costs.cluster.backend, spans).seconds
+    seconds = simulate(events, sharing, spans).seconds
     edges = np.linspace(0, seconds, COLUMNS + 1)
 
     def done(stream: object) -> np.ndarray:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from autopar.ir.listing import format_seconds
-from autopar.report.drawing import LEFT, RIGHT, chart, label, legend, stacked, ticks
+from autopar.report.drawing import LEFT, RIGHT, chart, label, legend, stacked, time_axis
 from autopar.report.markup import Markup, caption, join, tag
 from autopar.report.step import COLUMNS, Lanes
 
@@ -35,11 +35,7 @@ def timeline_chart(lanes: Lanes, what: str) -> Markup:
             label(name, LEFT - 8, top + _HEIGHT / 2 + 4, "end"),
         ]
     bottom = len(rows) * _PITCH
-    unit, name = (1.0, "s") if lanes.seconds >= 1 else (1e-3, "ms")
-    for tick in ticks(lanes.seconds / unit):
-        x = LEFT + tick * unit / column_seconds / COLUMNS * (RIGHT - LEFT)
-        parts.append(tag("line", x1=x, x2=x, y1=bottom - 6, y2=bottom, class_="divide"))
-        parts.append(label(f"{tick:g} {name}", x, bottom + 14, "middle" if x < RIGHT - 30 else "end"))
+    parts.append(time_axis(column_seconds * COLUMNS, bottom))
 
     entries = [(phase, f"{phase} {format_seconds(busy.sum())}") for phase, busy in lanes.compute.items()]
     if lanes.collectives:

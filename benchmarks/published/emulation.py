@@ -1,17 +1,21 @@
 """How other training software runs a traced model, so that its published measurements can test the cost model.
 
-It neither chunks the loss nor overlaps tensor-parallel collectives.
+It says what that software runs and keeps. The prices are those of `plan`.
 """
 
 from collections.abc import Callable, Collection, Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
 from torch import fx
 
-from autopar.cost_models.compute import work
+from autopar.cost_models.compute import Work, seconds, work
 from autopar.cost_models.costs import CostModel
+from autopar.cost_models.hardware import Cluster
 from autopar.cost_models.optimizers import OptimizerCost
 from autopar.cost_models.prediction import Prediction, StageCost, predict
 from autopar.cost_models.profile import Profile
@@ -24,6 +28,7 @@ from autopar.ir.specialise import is_deferrable
 from autopar.ir.work import output_bytes
 from autopar.passes.context import Context
 from autopar.passes.order import PASSES
+from autopar.passes.overlap import with_room
 from autopar.passes.recompute.rewrite import recomputing
 from autopar.planner.estimator import Estimator
 from autopar.planner.folding import Folding
@@ -56,13 +61,14 @@ class ExecutionProfile:
     """Of the buffer of `flat_gradients`."""
     widens_gradients: bool = False
     """Whether the optimizer step makes an fp32 copy of 16-bit gradients."""
-    launch_seconds: tuple[float, float] = (0.0, 0.0)
-    """The host's time per kernel and per tensor-parallel collective."""
-
-
-def beside_host(device_seconds: float, host_seconds: float) -> float:
-    """A soft maximum: kernels are uneven, so the device starves now and then before the host is the slower one."""
-    return float((device_seconds**4 + host_seconds**4) ** 0.25)
+    has_megatron_kernels: bool = False
+    """Whether dropout is fused with the residual's sum, and attention reads its heads where they lie."""
+    overlaps: bool = False
+    """Whether the tensor-parallel collectives of backward run beside the products that make the weights' gradients."""
+    accumulation_bytes: int = 0
+    """Per weight and micro-batch, the traffic of adding its gradient to the buffer, beyond a 16-bit write."""
+    adds_separately: bool = False
+    """Whether kernels of their own have that traffic, and not the products."""
 
 
 class Emulator(Estimator[Workload]):
@@ -71,8 +77,9 @@ class Emulator(Estimator[Workload]):
         self._software = software
 
     def resolution(self, strategy: Strategy) -> Resolution:
-        own = {"recompute": self._recompute, "offload": self._retype_gradients}
-        kept = (each for each in PASSES if each.name not in ("chunked_loss", "overlap"))
+        own = {"recompute": self._recompute, "offload": self._retype_gradients, "overlap": with_room}
+        left_out = ("chunked_loss",) if self._software.overlaps else ("chunked_loss", "overlap")
+        kept = (each for each in PASSES if each.name not in left_out)
         return replace(
             super().resolution(strategy), order=[replace(each, run=own.get(each.name, each.run)) for each in kept]
         )
@@ -105,17 +112,29 @@ class Emulator(Estimator[Workload]):
         optimizer = (
             OptimizerCost(software.optimizer_bytes // 2, temporaries=0) if software.optimizer_bytes else ours.optimizer
         )
-        kind = _FusingCosts if software.fuses_pointwise else CostModel
-        costs = kind(ours.cluster, optimizer, ours.hints, ours.accumulating, ours.timetable)
+        costs = _Costs(software, ours.cluster, optimizer, ours.hints, ours.accumulating, ours.timetable)
         programs = {id(program): program for own in stages for program in own}
         priced = {key: _Stage(_Memory(program, costs, software), software) for key, program in programs.items()}
         return predict([[priced[id(program)] for program in own] for own in stages])
 
 
+def repriced(prediction: Prediction, cluster: Cluster) -> Prediction:
+    """An `Emulator`'s prediction with other constants. What the passes decided stays."""
+    costs = prediction.heaviest.costs
+    assert isinstance(costs, _Costs)
+    costs = _Costs(costs.software, cluster, costs.optimizer, costs.hints, costs.accumulating, costs.timetable)
+    stages = {}
+    for stage in set(prediction.stages):
+        profile = copy(stage.profile)
+        profile.costs = costs
+        stages[stage] = _Stage(profile, costs.software)
+    return predict([[stages[each]] for each in prediction.stages])
+
+
 class _Memory(Profile):
     def __init__(self, program: Program, costs: CostModel, software: ExecutionProfile) -> None:
         super().__init__(program, costs)
-        held = dict(Profile(program, costs).by_kind)
+        held = dict(self.by_kind)
         if software.flat_gradients:
             own = (each for index, each in enumerate(program.parameters) if program.holds(index))
             nbytes = sum(each.numel * (software.gradient_dtype or each.dtype).itemsize for each in own)
@@ -129,14 +148,6 @@ class _Stage(StageCost):
     def __init__(self, profile: Profile, software: ExecutionProfile) -> None:
         super().__init__(profile)
         self._software = software
-        kernels = {position: each for position, each in enumerate(self.compute_seconds) if each}
-        calls = {position: seconds for position, (axis, seconds) in self.transfers.items() if axis == "tp"}
-        per_kernel, per_call = software.launch_seconds
-        device = self.total(kernels) + self.total(calls)
-        host = self.total(dict.fromkeys(kernels, per_kernel)) + self.total(dict.fromkeys(calls, per_call))
-        stretch = beside_host(device, host) / device if device else 1.0
-        self.compute_seconds *= stretch
-        self.transfers.update({position: ("tp", seconds * stretch) for position, seconds in calls.items()})
 
     def events(self, phase: Phase, defers: bool = False) -> Iterator[Event]:
         software, nodes = self._software, self.profile.unrolling.nodes
@@ -144,8 +155,8 @@ class _Stage(StageCost):
         if phase == "finish" and software.flat_gradients:
             late = {each: self.transfers[each][1] for each in self.calls if is_deferrable(self.program, nodes[each])}
             yield from (Start("reductions", "dp", self.total(late)), Wait("reductions"))
-        if software.blocking_messages and (seconds := self._sending_seconds(phase)):
-            yield from (Start("message", "pp", seconds), Wait("message"))
+        if software.blocking_messages and (sending := self._sending_seconds(phase)):
+            yield from (Start("message", "pp", sending), Wait("message"))
 
     def _sending_seconds(self, phase: Phase) -> float:
         program, costs = self.program, self.costs
@@ -157,14 +168,32 @@ class _Stage(StageCost):
         gathering = costs.collective_seconds(Collective("all_gather", "tp", nbytes), program)
         return costs.message_seconds(program, nbytes // program.mesh.size("tp")) + gathering
 
-    @property
+    @cached_property
     def message_seconds(self) -> float:
         return 0.0 if self._software.blocking_messages else super().message_seconds
 
 
-class _FusingCosts(CostModel):
+class _Costs(CostModel):
+    def __init__(self, software: ExecutionProfile, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.software = software
+
     def node_seconds(self, node: fx.Node) -> float:
-        return 0.0 if _is_absorbed(node) else super().node_seconds(node)
+        software = self.software
+        if (software.fuses_pointwise and _is_absorbed(node)) or (software.has_megatron_kernels and _is_spared(node)):
+            return 0.0
+        if node.target is not ops.write_product:
+            return super().node_seconds(node)
+        device, product = self.cluster.device, work(node)
+        assert product.product
+        adding = software.accumulation_bytes * product.product.rows * product.product.columns
+        if software.adds_separately:
+            return super().node_seconds(node) + seconds(Work(moved_bytes=adding), device, self.sizes)
+        return seconds(replace(product, moved_bytes=product.moved_bytes + adding), device, self.sizes)
+
+
+def _is_spared(node: fx.Node) -> bool:
+    return ops.name_of(node) == ("clone" if facts(node).module.endswith(".core") else "native_dropout")
 
 
 def _is_absorbed(node: fx.Node) -> bool:

@@ -39,6 +39,8 @@ class Shape:
     """Whether norms and rotary positions are chains of fp32 ops rather than one kernel each."""
     reentrant: bool = False
     """Whether recomputing a block runs all of it, and not only as much as backward reads."""
+    fused_qkv: bool = False
+    """Whether one product makes the queries, keys and values, with each key head beside its queries."""
 
 
 def _dropout(x: Tensor, shape: Shape) -> Tensor:
@@ -80,7 +82,8 @@ class Block(nn.Module):
         self.shape, self.width = shape, shape.hidden // shape.heads
         hidden, kv, bias = shape.hidden, shape.kv_heads * self.width, shape.arch == "gpt"
         self.attention_norm = Norm(shape)
-        self.q, self.k, self.v = (nn.Linear(hidden, each, bias) for each in (hidden, kv, kv))
+        widths = [hidden + 2 * kv] if shape.fused_qkv else [hidden, kv, kv]
+        self.qkv = nn.ModuleList(nn.Linear(hidden, each, bias) for each in widths)
         self.core, self.out = Core(shape), nn.Linear(hidden, hidden, bias)
         self.mlp_norm = Norm(shape)
         self.gate = nn.Linear(hidden, shape.ffn_hidden, bias) if shape.arch == "llama" else None
@@ -92,9 +95,15 @@ class Block(nn.Module):
             return x
         return (x.float() * 0.5).to(x.dtype) if self.shape.plain else x * 0.5
 
+    def _heads(self, x: Tensor) -> list[Tensor]:
+        if not self.shape.fused_qkv:
+            return [each(x).unflatten(2, (-1, self.width)) for each in self.qkv]
+        group = self.shape.heads // self.shape.kv_heads
+        parts = self.qkv[0](x).unflatten(2, (-1, group + 2, self.width)).split([group, 1, 1], 3)
+        return [each.flatten(2, 3) for each in parts]
+
     def forward(self, x: Tensor) -> Tensor:
-        normed = self.attention_norm(x)
-        q, k, v = (each(normed).unflatten(2, (-1, self.width)).transpose(1, 2) for each in (self.q, self.k, self.v))
+        q, k, v = (each.transpose(1, 2) for each in self._heads(self.attention_norm(x)))
         mixed = self.core(self._rotated(q), self._rotated(k), v).transpose(1, 2).flatten(2)
         x = x + _dropout(self.out(mixed), self.shape)
         normed = self.mlp_norm(x)
@@ -141,7 +150,11 @@ class Resized(Workload):
             for each in block
         )
         embedding, *rest = (each for each in traced.parameters if stack.index_of(each.name) is None)
-        return Traced(replace(program, symbols=symbols), [Stack(stack.path, self._layers)], (embedding, *blocks, *rest))
+        return Traced(
+            replace(program, symbols=symbols),
+            [Stack(stack.path, *2 * [(0,) * self._layers])],
+            (embedding, *blocks, *rest),
+        )
 
 
 def workload_of(shape: Shape, layers: int, length: int) -> Workload:

@@ -192,7 +192,7 @@ class Timing:
                 Start((key, repetition), call.axis, seconds[index] or 0.0) if call else Wait((key, repetition)),
             ]
         events.append(float(elapsed[-1] - times.max(initial=0.0)))
-        return simulate(events, costs.cluster.backend).seconds
+        return simulate(events, costs.sharing(program)).seconds
 
     def _collective(self, verb: Verb, bucket: Bucket) -> Collective:
         if verb == "sum_replicas":

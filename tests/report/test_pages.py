@@ -13,6 +13,7 @@ from autopar.ir.listing import format_bytes
 from autopar.planner.estimator import Estimate
 from autopar.report.drawing import heaviest_per_column
 from autopar.report.explanation import Explanation
+from autopar.report.figures import Run
 from autopar.report.pages import write_dumps, write_plan_report
 from autopar.report.step import drawn_step
 from tests.passes.programs import resolved, traced
@@ -66,7 +67,7 @@ def test_names_from_the_model_stay_text_and_nothing_is_fetched(tmp_path: Path) -
     write_dumps(tmp_path, compiled())
     first = estimated(6, 4, 2)
     overridden = replace(first, strategy=replace(first.strategy, overrides={NAME: {"zero": 3}}))
-    write_plan_report(tmp_path / "plan.html", [overridden], compiled(), NAME)
+    write_plan_report(tmp_path / "plan.html", NAME, [replace(overridden, outcomes=compiled().outcomes)], Run())
     for page in map(Page, (tmp_path / "report.html", tmp_path / "plan.html")):
         assert f"# {NAME}.0.0" in page.text
         assert not {"img", "script", "link"} & {tag for tag, _ in page.tags}
@@ -90,7 +91,9 @@ def test_charts_of_a_program_agree_with_its_prediction() -> None:
     step = drawn_step(prediction.heaviest)
     peak = np.argmax(sum(step.memory_bytes.values()))
     assert {kind: each[peak] for kind, each in step.memory_bytes.items()} == prediction.memory_bytes
-    assert np.sum(list(step.lanes.compute.values())) == pytest.approx(prediction.compute_seconds)
+    assert np.sum(list(step.lanes.compute.values())) == pytest.approx(
+        prediction.compute_seconds + prediction.optimizer_seconds
+    )
     assert np.sum(list(step.lanes.collectives.values())) == pytest.approx(
         sum(each.communication_seconds for each in prediction.heaviest.timelines.values())
     )
@@ -100,20 +103,21 @@ def test_charts_of_a_program_agree_with_its_prediction() -> None:
 def test_the_timeline_of_a_plan_agrees_with_its_estimate(zero: int, tp: int) -> None:
     estimate = estimated(6, 4, zero, tp)
     lanes = drawn_step(estimate.prediction.heaviest).lanes
-    assert lanes.seconds == pytest.approx(estimate.step_seconds, rel=0.01)
-    assert np.sum(list(lanes.compute.values())) == pytest.approx(estimate.prediction.compute_seconds, rel=0.01)
+    parts = estimate.prediction.parts
+    assert lanes.seconds == pytest.approx(estimate.step_seconds - parts["slow ranks"])
+    assert np.sum(list(lanes.compute.values())) == pytest.approx(parts["compute"] + parts["optimizer"] + parts["host"])
     assert ("tp" in lanes.collectives) == (tp > 1)
 
 
 def test_a_plan_over_its_budget_says_so(tmp_path: Path) -> None:
     first = estimated(6, 4, 2)
     tight = replace(first, strategy=replace(first.strategy, memory_budget=first.peak_bytes - 2**20))
-    write_plan_report(tmp_path / "report.html", [tight], compiled(), "")
+    write_plan_report(tmp_path / "report.html", "Blocks", [tight], Run())
     assert f"{format_bytes(first.peak_bytes)}, 1.0 MiB over the budget" in Page(tmp_path / "report.html").text
 
 
 def test_a_deep_model_on_many_ranks_makes_a_small_page(tmp_path: Path) -> None:
-    write_plan_report(tmp_path / "report.html", [estimated(80, 1024, 3)] * 20, compiled(), "")
+    write_plan_report(tmp_path / "report.html", "Blocks", [estimated(80, 1024, 3)] * 20, Run())
     assert (tmp_path / "report.html").stat().st_size < 100_000
 
 
