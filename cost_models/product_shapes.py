@@ -38,8 +38,8 @@ def product_of(node: fx.Node) -> Product | None:
     if name in _FIRST_FACTOR:
         left, right = (shape(node.args[_FIRST_FACTOR[name] + each]) for each in range(2))
         return Product(math.prod(left[:-2]), left[-2], right[-1], left[-1])
-    if name in ("_grouped_mm", "grouped_mm_fallback"):
-        left, right = shape(node.args[0]), shape(node.args[1])
+    if name in ("grouped_product", "_grouped_mm", "grouped_mm_fallback"):
+        left, right = (shape(each) for each in node.args[:2])
         if len(left) == 2 and len(right) == 3:
             return Product(right[0], left[0], right[2], left[1], "rows")
         if len(left) == len(right) == 2:

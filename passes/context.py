@@ -1,6 +1,5 @@
 """What a pass may consult, and where it records what it decided."""
 
-import math
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -26,8 +25,8 @@ def budget_bytes(strategy: Strategy, cluster: Cluster) -> int:
 
 def talking_axes(strategy: Strategy, cluster: Cluster) -> int:
     """Along how many mesh axes a rank has others."""
-    inner = (strategy.tp, strategy.pp)
-    return sum(each > 1 for each in (*inner, cluster.devices // math.prod(inner)))
+    replicas = cluster.devices // (strategy.tp * strategy.pp)
+    return sum(each > 1 for each in (replicas, strategy.tp, strategy.pp, strategy.cp, strategy.ep))
 
 
 @dataclass(frozen=True)

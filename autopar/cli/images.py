@@ -32,6 +32,9 @@ def with_image(model: Any, inputs: dict[str, torch.Tensor]) -> dict[str, torch.T
     # Other ids may stand for videos, or for the edges of an image.
     ids = torch.where(is_image, token, 1 if token == 0 else 0)
     marks = {name: is_image.long() for name in ("mm_token_type_ids", "token_type_ids") if name in takes}
+    if "image_grid_thw" in image:
+        # Else the model works out a position on three axes for each token, in a loop over their values.
+        marks["position_ids"] = torch.arange(length).expand(samples, length)
     labels = {"labels": ids.masked_fill(is_image, -100)} if "labels" in inputs else {}
     return {"input_ids": ids, **image, **marks, **labels}
 

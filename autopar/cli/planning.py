@@ -182,7 +182,7 @@ def _one(
     hardware = Cluster.load(cluster)
     strategy = Strategy(**(strategy_fields(read_strategy(plan_file)) if plan_file else _defaults(hardware)) | fields)
     estimator = _estimator(model, seq_len, lora, hardware, strategy, global_batch)
-    least = max(1, hardware.devices // (strategy.tp * strategy.pp)) * max(
+    least = max(1, hardware.devices // (strategy.tp * strategy.pp * strategy.cp)) * max(
         strategy.micro_batches, estimator.workload.samples
     )
     return estimator, best_estimate(estimator, strategy, global_batch or least)

@@ -21,7 +21,7 @@ _SEARCHED: tuple[str, ...] = (
     "sequence_parallel",
     "virtual_stages",
 )
-_SEARCHED += ("schedule", "tp", "pp", "dp", "offload")
+_SEARCHED += ("schedule", "tp", "pp", "cp", "ep", "dp", "offload")
 _MOST_DOUBLINGS = 8
 _CAUSES = {
     "compute": "computes {} longer",
@@ -94,7 +94,7 @@ def remedies(estimator: Estimator, leanest: Estimate, global_batch: int, fixed: 
         wider = replace(
             strategy,
             dp=dp,
-            shard_size=dp,
+            shard_size=dp * strategy.cp,
             zero=3,
             micro_batches=min(samples, strategy.micro_batches) if obstacle else samples,
             bucket_mb="auto",

@@ -1,9 +1,10 @@
 """Cheap lower bounds on a candidate's time and memory: perfect overlap, and a perfect balance within each stage."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,13 +12,13 @@ from autopar.cost_models import compute
 from autopar.cost_models.costs import CostModel
 from autopar.cost_models.hardware import Cluster
 from autopar.cost_models.prediction import StageCost
-from autopar.cost_models.sizes import Sizes
 from autopar.ir import ops
 from autopar.ir.collectives import Collective
 from autopar.ir.facts import facts
 from autopar.ir.mesh import Axis, Mesh
 from autopar.ir.op_table import is_heavy
 from autopar.ir.pipeline import Timetable
+from autopar.ir.program import Parameter
 from autopar.passes.sharding_partition import contiguous_owners
 from autopar.planner.stacks import Stack
 
@@ -38,14 +39,19 @@ class Totals:
                 self.collectives[phase][call] += count
             elif stage.kernel_seconds[position] and node.target is not ops.gradient:
                 self.kernels[phase][stage.costs.work(node)] += count
+        self.states: tuple[State, ...] | None = None
+        self._computing: dict[Hashable, float] = {}
+        self._working: dict[Hashable, int] = {}
         self.saved_bytes = profile.saved_bytes(profile.lifetimes(stage.costs.accumulating).storages)
 
-    def working_bytes(self, sizes: Sizes) -> int:
+    def working_bytes(self, costs: CostModel) -> int:
         """The most that a block holds for a while, beyond what all of them keep for backward."""
-        profile = self.stage.profile
-        live = profile.lifetimes(self.stage.costs.accumulating).live_bytes(sizes, "activations")[:-1]
-        in_blocks = np.array([each is not None for each in profile.unrolling.blocks])[profile.unrolling.origins]
-        return max(0, int(live[in_blocks].max(initial=0)) - sizes(self.saved_bytes))
+        if (key := tuple(costs.hints.values())) not in self._working:
+            profile, sizes = self.stage.profile, costs.sizes
+            live = profile.lifetimes(self.stage.costs.accumulating).live_bytes(sizes, "activations")[:-1]
+            in_blocks = np.array([each is not None for each in profile.unrolling.blocks])[profile.unrolling.origins]
+            self._working[key] = max(0, int(live[in_blocks].max(initial=0)) - sizes(self.saved_bytes))
+        return self._working[key]
 
     def unit_loads(self, stacks: Sequence[Stack]) -> tuple[int, ...]:
         """The nanoseconds of what a pipeline never cuts: all before the blocks, each block, and all after them."""
@@ -63,19 +69,49 @@ class Totals:
         return tuple(1 + round(1e9 * each) for each in (before, *blocks, after))
 
     def seconds(self, phase: str, costs: CostModel, mesh: Mesh) -> float:
-        """Backward's collectives may hide behind the products that make the weights' gradients."""
-        device, kernels, calls = costs.cluster.device, self.kernels[phase], self.collectives[phase]
-        program = replace(self.stage.program, mesh=mesh)
-        computing = sum(count * compute.seconds(work, device, costs.timed_sizes) for work, count in kernels.items())
+        """On `mesh`, whose `cp` ranks divide the work. Backward's collectives may hide behind its products."""
+        kernels, calls, cluster, cp = self.kernels[phase], self.collectives[phase], costs.cluster, mesh.size("cp")
+        program, sizes = replace(self.stage.program, mesh=mesh), costs.timed_sizes
+        if (key := (phase, cluster.device, *costs.hints.values())) not in self._computing:
+            self._computing[key] = sum(n * compute.seconds(work, cluster.device, sizes) for work, n in kernels.items())
+        calls = Counter({replace(call, nbytes=sizes(call.nbytes) // cp): count for call, count in calls.items()})
+        for work, count in kernels.items():
+            if work.is_attention and cp > 1:
+                # About half of what attention reads and writes has to travel, by either method.
+                calls[Collective("all_to_all", "cp", sizes(work.moved_bytes) // (2 * cp))] += count
+        calls = Counter({call: count for call, count in calls.items() if mesh.size(call.axis) > 1})
+        computing = self._computing[key] / cp
         talking = sum(count * costs.collective_seconds(call, program) for call, count in calls.items())
         starved = costs.starved_seconds(computing + talking, kernels.total(), calls.total())
-        hidden = min(talking * (1 - device.stolen_share), computing / 2) if phase == "backward" else 0.0
-        return (computing + starved) * (1 + costs.cluster.straggling) + talking - hidden
+        hidden = min(talking * (1 - cluster.device.stolen_share), computing / 2) if phase == "backward" else 0.0
+        return (computing + starved) * (1 + cluster.straggling) + talking - hidden
+
+
+class State(NamedTuple):
+    """The bytes of some parameters before any sharding."""
+
+    weights: float
+    read: float
+    """Of the weights as the graph reads them."""
+    gradients: float
+    optimizer: float
+    largest: float
+    """Of one weight of a block as it is read. It travels whole."""
+
+    def divided(self, ways: float, tensors_too: bool = False) -> "State":
+        return State(*(each / ways for each in self[:4]), self.largest / (ways if tensors_too else 1))  # type: ignore[call-arg]
+
+    def held_bytes(self, zero: int, shards: int, accumulating: bool) -> float:
+        return (
+            (self.optimizer + self.weights - self.read) / shards
+            + accumulating * self.gradients / (shards if zero >= 2 else 1)
+            + (self.read / shards + self.largest if zero == 3 and shards > 1 else self.read)
+        )
 
 
 @dataclass(frozen=True)
 class Load:
-    """The first place along a pipeline, before any sharding."""
+    """The first place along a pipeline."""
 
     forward_seconds: float
     backward_seconds: float
@@ -83,59 +119,70 @@ class Load:
     """For the first forward to pass through the other stages, and the last backward."""
     activation_bytes: float
     working_bytes: float
-    largest_numel: int
-    """Of a block's weights, which travel whole."""
-    weight_bytes: float
-    read_bytes: float
-    """Of the weights as the graph reads them."""
-    gradient_bytes: float
-    optimizer_bytes: float
+    dense: State
+    experts: State
+    """This rank's share of them under `ep`."""
 
-    def state_bytes(self, zero: int, shards: int, accumulating: bool) -> float:
-        return (
-            (self.optimizer_bytes + self.weight_bytes - self.read_bytes) / shards
-            + accumulating * self.gradient_bytes / (shards if zero >= 2 else 1)
-            + self.read_bytes / (shards if zero == 3 else 1)
-            + (zero == 3 and shards > 1) * 2 * self.largest_numel
+    def state_bytes(self, zero: int, mesh: Mesh, accumulating: bool) -> float:
+        return self.dense.held_bytes(zero, mesh.size("shard") if zero else 1, accumulating) + self.experts.held_bytes(
+            zero, mesh.size("expert_shard"), accumulating
         )
 
     def seconds(self, zero: int, mesh: Mesh, cluster: Cluster, micro_batches: int) -> float:
-        def ring(nbytes: float, axis: Axis) -> float:
-            return nbytes * (1 - 1 / mesh.size(axis)) / cluster.link(mesh, axis).bytes_per_second
+        gather = reducing = summing = updating = exchanging = 0.0
+        shares: tuple[tuple[State, Axis], ...] = ((self.dense, "shard"), (self.experts, "expert_shard"))
+        for state, axis in (each for each in shares if each[0].weights):
+            shards, per_byte = mesh.size(axis), _ring_seconds(mesh, cluster, axis)
+            gather += state.read * per_byte * (zero == 3)
+            exchanging += state.read * per_byte * (0 < zero < 3 and state.gradients == state.weights)
+            reducing += state.gradients * per_byte
+            summing += 2 * state.gradients / shards * _ring_seconds(mesh, cluster, "replica")
+            updating += (3 * state.gradients + 2 * state.optimizer) / shards / cluster.device.memory_bytes_per_second
+        stolen = cluster.device.stolen_share
+        forward = max(self.forward_seconds + stolen * gather, gather)
+        every = max(self.backward_seconds + stolen * (gather + reducing), gather + reducing)
+        last = max(every + stolen * summing, summing)
+        earlier = (micro_batches - 1) * (every if zero >= 2 else self.backward_seconds)
+        return self.waiting_seconds + micro_batches * forward + earlier + last + updating + exchanging
 
-        shards, gather = mesh.size("shard"), ring(self.read_bytes, "shard")
-        regather, summing = gather if zero == 3 else 0.0, ring(2 * self.gradient_bytes / shards, "replica")
-        stolen, reducing = cluster.device.stolen_share, regather + ring(self.gradient_bytes, "shard")
-        forward = max(self.forward_seconds + stolen * regather, regather)
-        last = max(self.backward_seconds + stolen * (reducing + summing), reducing, summing)
-        backward = last if zero >= 2 else self.backward_seconds
-        updating = (3 * self.gradient_bytes + 2 * self.optimizer_bytes) / cluster.device.memory_bytes_per_second
-        exchanging = gather - regather if self.gradient_bytes == self.weight_bytes else 0.0
-        return (
-            self.waiting_seconds
-            + micro_batches * (forward + backward)
-            + last
-            - backward
-            + updating / shards
-            + exchanging
+
+def _ring_seconds(mesh: Mesh, cluster: Cluster, axis: Axis) -> float:
+    """Per byte that is gathered."""
+    return (1 - 1 / mesh.size(axis)) / cluster.link(mesh, axis).bytes_per_second
+
+
+def whole_load(totals: Totals, costs: CostModel, mesh: Mesh) -> Load:
+    """Without a pipeline. `totals` are of the whole model without `cp`, and with as large an `ep` as `mesh` or more."""
+    program, block_of = totals.stage.program, totals.stage.profile.unrolling.block_of
+
+    def state(parameters: list[Parameter]) -> State:
+        read = [each.numel * (each.working_dtype or each.dtype).itemsize for each in parameters]
+        trained = [each for each in parameters if each.trainable]
+        return State(
+            sum(each.nbytes for each in parameters),
+            sum(read),
+            sum(each.nbytes for each in trained),
+            sum(costs.optimizer.state_numel(each.shape) * each.dtype.itemsize for each in trained),
+            max((nbytes for each, nbytes in zip(parameters, read, strict=True) if block_of(each.name)), default=0),
         )
 
-
-def whole_load(totals: Totals, costs: CostModel) -> Load:
-    """Without a pipeline. `totals` are of the whole model on one replica."""
-    parameters, mesh = totals.stage.program.parameters, totals.stage.program.mesh
-    trained = [each for each in parameters if each.trainable]
+    if totals.states is None:
+        totals.states = tuple(
+            state([each for index, each in enumerate(program.parameters) if (index in program.experts) == is_expert])
+            for is_expert in (False, True)
+        )
+    dense, fewest = totals.states
+    experts = fewest.divided(mesh.size("ep") / program.mesh.size("ep"), tensors_too=True)
+    # Further experts bring no more rows, but their weights are read and their gradients written.
+    reading, writing = ((experts[i] - fewest[i]) / costs.cluster.device.memory_bytes_per_second for i in (1, 2))
     return Load(
-        totals.seconds("forward", costs, mesh),
-        totals.seconds("backward", costs, mesh),
+        totals.seconds("forward", costs, mesh) + reading,
+        totals.seconds("backward", costs, mesh) + reading + 3 * writing,
         0.0,
-        costs.sizes(totals.saved_bytes),
-        totals.working_bytes(costs.sizes),
-        max((each.numel for each in parameters if totals.stage.profile.unrolling.block_of(each.name)), default=0),
-        sum(each.nbytes for each in parameters),
-        sum(each.numel * (each.working_dtype or each.dtype).itemsize for each in parameters),
-        sum(each.nbytes for each in trained),
-        sum(costs.optimizer.state_numel(each.shape) * each.dtype.itemsize for each in trained),
+        costs.sizes(totals.saved_bytes) / mesh.size("cp"),
+        totals.working_bytes(costs) / mesh.size("cp"),
+        dense,
+        experts,
     )
 
 
@@ -152,16 +199,14 @@ def staged_load(whole: Load, table: Timetable, loads: tuple[int, ...]) -> Load:
     if table.stages == 1:
         return whole
     share = _busiest_share(loads, table.ranks, table.stages) if table.stages <= len(loads) else 1 / table.ranks
-    one_pass = whole.forward_seconds + whole.backward_seconds
+    # With the weights' gradients put off, the pipeline drains in a third of the time.
+    filling = (whole.forward_seconds + whole.backward_seconds) / (3 if table.kind == "zero_bubble" else 1)
     return Load(
         whole.forward_seconds * share,
         whole.backward_seconds * share,
-        one_pass * (1 - share) / table.virtual_stages,
+        filling * (1 - share) / table.virtual_stages,
         whole.activation_bytes * table.in_flight(0) / table.stages,
         whole.working_bytes,
-        whole.largest_numel,
-        *(
-            each / table.ranks
-            for each in (whole.weight_bytes, whole.read_bytes, whole.gradient_bytes, whole.optimizer_bytes)
-        ),
+        whole.dense.divided(table.ranks),
+        whole.experts.divided(table.ranks),
     )

@@ -1,26 +1,28 @@
 """The strategies that a search weighs, each with lower bounds on its time and memory."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import product
 from typing import Any
 
-from autopar.errors import StrategyError
+from autopar.cost_models.costs import CostModel
+from autopar.cost_models.hardware import Cluster
 from autopar.ir.blocks import sections_of
 from autopar.ir.mesh import Mesh
+from autopar.ir.pipeline import Timetable
 from autopar.passes.context import budget_bytes
 from autopar.planner.bounds import Load, Totals, staged_load, whole_load
-from autopar.planner.degrees import divisors, with_degrees
+from autopar.planner.degrees import divisors
 from autopar.planner.estimator import Estimator
-from autopar.strategy import Strategy, compute_dtype, offload_tiers, timetable
+from autopar.planner.meshes import expert_count
+from autopar.strategy import Strategy, compute_dtype, offload_tiers
 
 MODES = ("none", "selective", "full")
 _VIRTUAL_STAGES = (2, 3, 4)
 _ENOUGH_TOKENS = 4096
 """In a micro-batch, to keep a GPU busy. Where each size takes a trace, only that and the smallest are tried."""
-_DEEPEST = 64
-"""The largest `pp` that is tried unless it is pinned."""
 
 
 @dataclass(frozen=True)
@@ -44,75 +46,63 @@ class Candidate:
         return self.changes.get(name, getattr(self.base, name))
 
 
-def meshes(estimator: Estimator, base: Strategy, pinned: set[str], global_batch: int) -> list[Strategy]:
-    """Tensor parallelism stays inside a node, unless the batch is too small for that."""
-    cluster = estimator.cluster
-    degrees = [base.tp] if "tp" in pinned else divisors(cluster.devices)
-    depths = [base.pp] if "pp" in pinned else [each for each in divisors(cluster.devices) if each <= _DEEPEST]
-    fitted, refusals = [], []
-    for tp, pp in product(degrees, depths):
-        try:
-            fitted.append(with_degrees(replace(base, tp=tp, pp=pp), cluster.devices, is_planned=True))
-        except StrategyError as error:
-            refusals.append(error)
-    if not fitted:
-        raise refusals[0]
-    usable = [each for each in fitted if global_batch % (each.dp or 1) == 0]
-    if not usable:
-        sizes = ", ".join(map(str, dict.fromkeys(each.dp for each in fitted)))
-        raise StrategyError(
-            f"global_batch={global_batch} cannot be shared equally by dp={sizes}. Use a multiple of dp."
-        )
-    usable = [each for each in usable if global_batch // (each.dp or 1) >= base.micro_batches] or usable[-1:]
-    flat = [each for each in usable if each.pp == min(other.pp for other in usable)]
-    near = [each for each in usable if each.tp <= cluster.devices_per_node]
-    return near + (flat[:2] if flat[0].tp > cluster.devices_per_node else [])
-
-
 def candidates(estimator: Estimator, mesh: Strategy, pinned: set[str], replica_batch: int) -> Iterator[Candidate]:
-    """All that one mesh allows."""
-    for mode, count in product(
-        [mesh.recompute] if "recompute" in pinned else MODES, _micro_batches(estimator, mesh, pinned, replica_batch)
-    ):
-        load, units = _load(estimator, replace(mesh, recompute=mode), -(-replica_batch // count))
-        for order in _orders(replace(mesh, recompute=mode, micro_batches=count), pinned):
-            table = timetable(order)
+    """All that one mesh allows. Of those whose activations alone are too much, only the leanest."""
+    modes = [mesh.recompute] if "recompute" in pinned else MODES
+    counts, budget = _micro_batches(estimator, mesh, pinned, replica_batch), budget_bytes(mesh, estimator.cluster)
+    for mode, count in product(modes, counts):
+        load, units = _load(estimator, mesh, mode, -(-replica_batch // count))
+        for schedule, turns in _orders(mesh, pinned, count):
+            table = Timetable(
+                schedule, mesh.pp, (turns or 2) if schedule == "interleaved" and mesh.pp > 1 else 1, count
+            )
             is_asked_for = "pp" in pinned and (table.virtual_stages == 1 or "schedule" in pinned)
             # Unasked, a pipeline is cut only between blocks, and has at least one in each stage.
-            if table.stages == 1 or is_asked_for or table.stages <= len(units) - 2:
-                yield from _sharded(estimator, order, pinned, staged_load(load, table, units))
+            if table.stages > 1 and not is_asked_for and table.stages > len(units) - 2:
+                continue
+            staged = staged_load(load, table, units)
+            if staged.activation_bytes <= budget or (mode, count) == (modes[-1], max(counts)):
+                changes = {"recompute": mode, "micro_batches": count, "schedule": schedule, "virtual_stages": turns}
+                yield from _sharded(estimator.cluster, mesh, changes, pinned, staged)
 
 
-def _load(estimator: Estimator, strategy: Strategy, samples: int) -> tuple[Load, tuple[int, ...]]:
-    """Of the whole model on one replica, and the times of its units. One run of the passes serves all sizes."""
+def _load(estimator: Estimator, mesh: Strategy, mode: str, samples: int) -> tuple[Load, tuple[int, ...]]:
+    """Of the whole model on one replica, and the times of its units.
+
+    One run of the passes serves all sizes, and all values of `cp` and `ep`.
+    """
     overrides = {
-        name: {k: v for k, v in each.items() if k in ("tp", "recompute")} for name, each in strategy.overrides.items()
+        name: {k: v for k, v in each.items() if k in ("tp", "recompute")} for name, each in mesh.overrides.items()
     }
-    alone = Strategy(
-        dp=1,
-        shard_size=1,
-        zero=0,
-        tp=strategy.tp,
-        sequence_parallel=strategy.sequence_parallel,
-        recompute=strategy.recompute,
-        precision=strategy.precision,
-        optimizer=strategy.optimizer,
-        overrides={name: each for name, each in overrides.items() if each},
-    )
-    traced, resolution = estimator.traced(alone, samples), estimator.resolution(alone)
+    ep = math.lcm(mesh.ep, math.gcd(expert_count(estimator, mesh), estimator.cluster.devices) if mesh.ep > 1 else 1)
+    key = (mesh.tp, mesh.sequence_parallel, mode, mesh.precision, mesh.optimizer, mesh.skip_padding, repr(overrides))
 
-    def totals() -> tuple[Totals, tuple[int, ...]]:
-        made = Totals(estimator.unsharded(alone, samples))
-        if traced.stacks:
-            return made, made.unit_loads(traced.stacks)
-        return made, (1,) * (2 + sum(each.is_block for each in sections_of(traced.program)))
+    def priced() -> tuple[Totals, tuple[int, ...], CostModel]:
+        alone = Strategy(
+            **{
+                name: getattr(mesh, name)
+                for name in ("tp", "sequence_parallel", "precision", "optimizer", "skip_padding")
+            },
+            **dict.fromkeys(("dp", "shard_size", "ep"), ep),
+            zero=0,
+            recompute=mode,
+            overrides={name: each for name, each in overrides.items() if each},
+        )
+        traced, resolution = estimator.traced(alone, samples), estimator.resolution(alone)
 
-    def load() -> tuple[Load, tuple[int, ...]]:
-        found, units = estimator.once(("totals", repr(alone), graph, resolution.form(traced.program)), totals)
-        return whole_load(found, resolution.costs(traced.program).for_example([found.stage.program])), units
+        def totals() -> tuple[Totals, tuple[int, ...]]:
+            made = Totals(estimator.unsharded(alone, samples))
+            if traced.stacks:
+                return made, made.unit_loads(traced.stacks)
+            return made, (1,) * (2 + sum(each.is_block for each in sections_of(traced.program)))
 
-    graph = traced.program.graph
-    return estimator.once(("load", repr(alone), graph, estimator.cluster, samples), load)
+        form = resolution.form(traced.program)
+        found, units = estimator.once(("totals", key, ep, traced.program.graph, form), totals)
+        return found, units, resolution.costs(traced.program).for_example([found.stage.program])
+
+    found, units, costs = estimator.once(("priced", key, ep, estimator.cluster, samples), priced)
+    team = Mesh.of(shard=estimator.cluster.devices // mesh.tp, tp=mesh.tp, cp=mesh.cp, ep=mesh.ep)
+    return estimator.once(("load", found, costs, team), lambda: whole_load(found, costs, team)), units
 
 
 def _micro_batches(estimator: Estimator, mesh: Strategy, pinned: set[str], replica_batch: int) -> list[int]:
@@ -127,50 +117,48 @@ def _micro_batches(estimator: Estimator, mesh: Strategy, pinned: set[str], repli
     return [replica_batch // each for each in sizes if replica_batch // each >= mesh.pp or each == 1]
 
 
-def _orders(strategy: Strategy, pinned: set[str]) -> Iterator[Strategy]:
-    if strategy.pp == 1:
-        yield strategy
+def _orders(mesh: Strategy, pinned: set[str], micro_batches: int) -> Iterator[tuple[str, int | None]]:
+    """Each schedule with its `virtual_stages`. GPipe takes as long as 1F1B and holds more, so it has to be pinned."""
+    if mesh.pp == 1 or "schedule" in pinned:
+        is_open = mesh.pp > 1 and mesh.schedule == "interleaved" and "virtual_stages" not in pinned
+        yield mesh.schedule, _VIRTUAL_STAGES[0] if is_open else mesh.virtual_stages
         return
-    for schedule in [strategy.schedule] if "schedule" in pinned else ("1f1b", "interleaved", "gpipe"):
-        is_open = schedule == "interleaved" and "virtual_stages" not in pinned
-        for turns in _VIRTUAL_STAGES[: 1 if "schedule" in pinned else None] if is_open else [strategy.virtual_stages]:
-            if (
-                "schedule" in pinned
-                or schedule != "interleaved"
-                or (turns != 1 and strategy.micro_batches >= strategy.pp)
-            ):
-                yield replace(strategy, schedule=schedule, virtual_stages=turns)
+    yield from (("1f1b", mesh.virtual_stages), ("zero_bubble", mesh.virtual_stages))
+    if micro_batches >= mesh.pp and mesh.virtual_stages != 1:
+        yield from (
+            ("interleaved", each) for each in ([mesh.virtual_stages] if mesh.virtual_stages else _VIRTUAL_STAGES)
+        )
 
 
-def _sharded(estimator: Estimator, base: Strategy, pinned: set[str], load: Load) -> Iterator[Candidate]:
-    cluster, dp, count = estimator.cluster, base.dp or 1, base.micro_batches
+def _sharded(
+    cluster: Cluster, base: Strategy, chosen: dict[str, Any], pinned: set[str], load: Load
+) -> Iterator[Candidate]:
+    sharing, count = (base.dp or 1) * base.cp, chosen["micro_batches"]
     per_node, budget = max(1, cluster.devices_per_node // base.tp), budget_bytes(base, cluster)
-    groups = (
-        [base.shard_size or dp]
-        if "shard_size" in pinned
-        else [dp, *(each for each in (8 * per_node, per_node) if 1 < each < dp and dp % each == 0)]
+    smaller = (
+        each for each in (8 * per_node, per_node) if 1 < each < sharing and sharing % each == 0 == each % base.ep
     )
-    for zero, group in product([int(base.zero)] if "zero" in pinned else range(4 if dp > 1 else 1), groups):
+    groups = [base.shard_size or sharing] if "shard_size" in pinned else [sharing, *smaller]
+    activations = load.activation_bytes + load.working_bytes
+    for zero, group in product([int(base.zero)] if "zero" in pinned else range(4 if sharing > 1 else 1), groups):
         if zero == 0 and group != groups[0]:
             continue
-        changes: dict[str, Any] = {"zero": zero, "shard_size": group}
+        changes = chosen | {"zero": zero, "shard_size": group}
         if base.overrides:
             seconds = load.waiting_seconds + count * (load.forward_seconds + load.backward_seconds)
             yield Candidate(seconds, 0, budget, base, changes)
             continue
-        shards = group if zero else 1
-        mesh = Mesh.of(pp=base.pp, replica=dp // shards, shard=shards, tp=base.tp)
-        seconds, activations = load.seconds(zero, mesh, cluster, count), load.activation_bytes + load.working_bytes
-        nbytes = activations + load.state_bytes(zero, shards, count > 1)
+        shards = group if zero else base.ep
+        mesh = _mesh(pp=base.pp, replica=sharing // shards, shard=shards, tp=base.tp, cp=base.cp, ep=base.ep)
+        seconds = load.seconds(zero, mesh, cluster, count)
+        nbytes = activations + load.state_bytes(zero, mesh, count > 1)
         yield Candidate(seconds, activations if offload_tiers(base) else nbytes, budget, base, changes)
-        if (
-            "offload" not in pinned
-            and base.pp == 1
-            and 0 < (host := cluster.device.host_memory_bytes) >= nbytes - budget
-        ):
+        host = cluster.device.host_memory_bytes
+        if "offload" not in pinned and base.pp == 1 and 0 < host >= nbytes - budget and nbytes > budget / 2:
             # Whatever is stored crosses to the device and back at least once around the optimizer step.
-            moving = min(host, max(0, nbytes - budget)) / cluster.device.host_bytes_per_second
-            if nbytes > budget / 2:
-                yield Candidate(
-                    seconds + moving, activations, budget, base, changes | {"offload": "cpu", "memory_budget": budget}
-                )
+            moving = 2 * max(0, nbytes - budget) / cluster.device.host_bytes_per_second
+            paged = changes | {"offload": "cpu", "memory_budget": budget}
+            yield Candidate(seconds + moving, activations, budget, base, paged)
+
+
+_mesh = lru_cache(maxsize=4096)(Mesh.of)

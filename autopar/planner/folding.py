@@ -58,6 +58,7 @@ class Folding:
             graph=fx.Graph(),
             parameters=tuple(replace(local.parameters[i], name=traced.parameters[index].name) for index, i in pairs),
             splits={index: local.splits[i] for index, i in pairs if i in local.splits},
+            experts=frozenset(index for index, i in pairs if i in local.experts),
             repeats=tuple(Repeat(stack.block(index), 1) for stack in self._stacks for index in range(stack.kept)),
             is_traced=False,
         )
@@ -82,7 +83,7 @@ class Folding:
     def units(self) -> list[Unit]:
         labels = [self._block(facts(piece.nodes[len(piece.nodes) // 2]).module) for piece in self._pieces]
         for position, (before, own) in enumerate(pairwise(labels), 1):
-            if own is None and before and before[1] < before[0].kept - 1:
+            if own is None and before and any(each and each[0] == before[0] for each in labels[position:]):
                 labels[position] = before
         found: list[Unit] = []
         traced: dict[Block, tuple[int, ...]] = {}
@@ -91,7 +92,7 @@ class Folding:
                 found += [Unit(None, (piece,)) for piece in run]
                 continue
             traced[block], (stack, index) = tuple(run), block
-            if index == stack.kept - 1:
+            if index == max(each[1] for each in labels if each and each[0] == stack):
                 found += [Unit((stack, i), traced.get((stack, stack.stand_in(i)), ())) for i in range(stack.depth)]
         return found
 

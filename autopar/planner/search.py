@@ -1,14 +1,16 @@
 """Search the strategies together, pricing exactly only those that a cheap bound does not rule out."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any
 
-from autopar.errors import StrategyError
+from autopar.errors import AutoparError, CaptureError, StrategyError
 from autopar.passes.context import TIE
-from autopar.planner.candidates import Candidate, candidates, meshes
+from autopar.planner.candidates import Candidate, candidates
 from autopar.planner.estimator import Estimate, Estimator, by_merit
+from autopar.planner.meshes import meshes
 from autopar.strategy import Strategy, compute_dtype, offload_tiers
 
 _MOST_FOR_COMPARISON = 8
@@ -16,14 +18,14 @@ _MOST_ESTIMATES = 24
 """Once a plan fits. Candidates come in the order of their bounds, so those left out are the least likely to win."""
 _MOST_NODES = 60_000
 """Likewise for the nodes of the programs that have been priced, which is what a search's own time follows."""
-_FAMILIES = (("tp", "zero"), ("pp",))
+_FAMILIES = (("tp", "cp", "ep", "zero"), ("pp",))
 """The table should have the best plan for several values of these fields."""
-COMPARED = ("zero", "tp", "pp")
+COMPARED = ("zero", "tp", "pp", "cp", "ep")
 """Each value of these is priced, to show why it loses, unless its bound already shows that."""
 _NEAR = 1.25
 """A candidate whose bound is within this factor of the best step is priced for comparison. A pipeline takes ten times
 as long to price, and has to stand a chance of winning."""
-_SAME_GRAPH = ("tp", "sequence_parallel", "recompute", "offload")
+_SAME_GRAPH = ("tp", "cp", "ep", "sequence_parallel", "recompute", "offload")
 _SHARE_MISSED_AGAIN = 0.8
 _SURE_SHARE = 0.6
 """A candidate whose bound takes no more of the budget is likely to fit."""
@@ -57,6 +59,7 @@ class _Search:
         self._notes: list[str] = []
         self._estimates: list[Estimate] = []
         self._nodes = 0
+        self._refused: dict[tuple[int, ...], AutoparError] = {}
         self._too_large: set[int] = set()
 
     def run(self) -> Found:
@@ -72,6 +75,9 @@ class _Search:
         self._price_likely(bounded)
         unpriced = self._price_compared(bounded)
         self._price_variants()
+        if not self._estimates:
+            raise next(iter(self._refused.values()))
+        self._notes += dict.fromkeys(map(str, self._refused.values()))
         return Found(by_merit({repr(each.strategy): each for each in self._estimates}.values()), self._notes, unpriced)
 
     def _bounded(self) -> list[Candidate]:
@@ -81,7 +87,7 @@ class _Search:
         for mesh in meshes(self._estimator, self._base, self._pinned, self._batch):
             self._report(f"tp={mesh.tp}, pp={mesh.pp}")
             for flag in (True, False) if mesh.sequence_parallel == "auto" else (mesh.sequence_parallel,):
-                if (split := (mesh.tp, flag)) in refused:
+                if (split := (mesh.tp, flag, mesh.ep > 1)) in refused:
                     continue
                 try:
                     own = replace(mesh, sequence_parallel=flag)
@@ -112,9 +118,16 @@ class _Search:
     def _is_near(self, candidate: Candidate) -> bool:
         return candidate.seconds < self._fastest * (_NEAR if candidate.field("pp") == 1 else 1)
 
-    def _price(self, strategy: Strategy) -> Estimate:
+    def _price(self, strategy: Strategy) -> Estimate | None:
+        """None where a pass refuses a degree that was not pinned, as it then does for all with these degrees."""
         self._report(repr(strategy))
-        found = self._estimator.estimate(strategy, self._batch // (strategy.dp or 1))
+        if (degrees := (strategy.tp, strategy.cp, strategy.ep, strategy.pp)) in self._refused:
+            return None
+        try:
+            found = self._estimator.estimate(strategy, self._batch // (strategy.dp or 1))
+        except (StrategyError, CaptureError) as error:
+            self._refused[degrees], self._nodes = error, self._nodes + _MOST_NODES // _MOST_ESTIMATES
+            return None
         self._nodes += sum(len(each.program.graph.nodes) for each in set(found.prediction.stages))
         if "offload" in self._pinned or not strategy.offload or found.prediction.stored_bytes:
             self._estimates.append(found)
@@ -134,18 +147,20 @@ class _Search:
             kin = (samples, each.field("pp") > 1, *map(each.field, _SAME_GRAPH))
             if each.nbytes + missed.get(kin, 0.0) > each.budget_bytes:
                 self._too_large.add(id(each))
-            elif (found := self._price(each.strategy)).fits:
+            elif (found := self._price(each.strategy)) and found.fits:
                 seen.update(_families(each))
-            elif not offload_tiers(each.strategy):
+            elif found and not offload_tiers(each.strategy):
                 missed[kin] = _SHARE_MISSED_AGAIN * (found.peak_bytes - each.nbytes)
 
     def _price_compared(self, bounded: list[Candidate]) -> dict[tuple[str, Any], Candidate]:
         unpriced = {}
         for name in COMPARED:
-            for place, value in enumerate(sorted({each.field(name) for each in bounded})):
+            by_value: dict[Any, list[Candidate]] = defaultdict(list)
+            for each in bounded:
+                by_value[each.field(name)].append(each)
+            for place, (value, own) in enumerate(sorted(by_value.items())):
                 if any(getattr(each.strategy, name) == value and each.fits for each in self._estimates):
                     continue
-                own = [each for each in bounded if each.field(name) == value]
                 possible = sorted(
                     (each for each in own if each.may_fit and id(each) not in self._too_large),
                     key=attrgetter("seconds"),
@@ -175,7 +190,7 @@ class _Search:
         is_waiting = first.prediction.parts["communication"] > TIE * first.step_seconds
         if pinned.isdisjoint({"zero", "overrides"}) and leader.zero == 3 and is_waiting:
             for strategy in _partly_sharded(self._estimator, leader):
-                if not self._price(strategy).fits:
+                if not (found := self._price(strategy)) or not found.fits:
                     break
 
 

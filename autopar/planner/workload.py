@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from autopar.capture.call import Call, describe_call, split_example
 from autopar.capture.trace import describe_parameters, trace
@@ -69,6 +70,16 @@ class GivenTrace:
 
 class WholeSamples(dict[str, torch.Tensor]):
     """Inputs that are known to be independent samples, each with as many rows of every tensor as the others."""
+
+
+class _FixedCounts(TorchFunctionMode):
+    """Sizes that the model reads from its inputs, such as an image's, become plain numbers, which can be priced."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func in (torch.Tensor.tolist, torch.Tensor.item):
+            return pytree.tree_map_only(torch.SymInt, int, result)
+        return result
 
 
 class Workload:
@@ -180,7 +191,10 @@ class Workload:
         arguments = pytree.tree_map_only(torch.Tensor, resized, self._arguments)
         with torch.enable_grad():
             call = describe_call(self.model, *arguments)
-            with GpuOps() if self._on_gpu else nullcontext():
+            with (
+                GpuOps() if self._on_gpu else nullcontext(),
+                _FixedCounts() if self.has_whole_samples else nullcontext(),
+            ):
                 traced = trace(call, _CPU, autocast=dtype)
         if not traced.program.trains:
             raise AutoparError("No output of this model has a gradient, so there is no training step to plan.")
@@ -208,10 +222,10 @@ def trace_shortened(model: nn.Module, run: Callable[[], tuple[Trace, Call]]) -> 
 
 
 def _runs_in_turn(program: Program, stack: Stack) -> bool:
-    """Whether each kept block runs once, in order, or none does, as in a vision tower that is given no image."""
+    """Whether each kept block runs once, in order. A vision tower's last one may go unused, and without images all do."""
     nodes = (node for node in program.phase("forward") if node.op != "placeholder" and facts(node).value is not None)
     indices = [index for node in nodes if (index := stack.index_of(facts(node).module)) is not None]
-    return indices == sorted(indices) and set(indices) in (set(range(stack.kept)), set())
+    return indices == sorted(indices) and set(indices) in (set(range(stack.kept)), set(range(stack.kept - 1)), set())
 
 
 def _narrow_tensors(model: nn.Module) -> list[torch.Tensor]:

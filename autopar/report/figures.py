@@ -95,6 +95,10 @@ def _cells(number: int, plan: Estimate, plans: Sequence[Estimate], run: Run) -> 
         "dp": str(strategy.dp),
         "tp": f"{strategy.tp}{'+sp' if strategy.sequence_parallel else ''}",
         "pp": pipeline_label(strategy),
+        **{
+            name: str(getattr(strategy, name)) * any(getattr(e.strategy, name) > 1 for e in plans)
+            for name in ("cp", "ep")
+        },
         "zero": f"{strategy.zero}{group}{'*' if strategy.overrides else ''}",
         "partition": strategy.partition if any(each.strategy.partition != "even" for each in plans) else "",
         "recompute": strategy.recompute,

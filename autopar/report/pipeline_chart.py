@@ -13,6 +13,7 @@ from autopar.report.markup import Markup, caption, join, number, table, tag
 from autopar.report.memory_chart import memory_bar
 
 _MOST_TASKS = 4000
+_STYLES = {"forward": "forward", "backward": "backward", "update": "the weights' gradients, put off"}
 _HEADER = ("stage", "rank", "modules", "forward", "backward", "in flight", "peak", "memory by kind")
 
 
@@ -22,7 +23,7 @@ def pipeline_chart(prediction: Prediction, budget_bytes: int) -> Markup:
 
 def _timetable(prediction: Prediction) -> Markup:
     stages, whole = prediction.stages, prediction.heaviest.costs.timetable
-    groups = max(1, _MOST_TASKS // (2 * whole.stages * whole.ranks))
+    groups = max(1, _MOST_TASKS // (3 * whole.stages * whole.ranks))
     shown = replace(whole, micro_batches=min(whole.micro_batches, groups * whole.ranks))
 
     def seconds(task: Task) -> float:
@@ -30,7 +31,9 @@ def _timetable(prediction: Prediction) -> Markup:
         is_last = task.micro_batch == shown.micro_batches - 1
         if not task.is_backward:
             return stage.timelines["forward"].seconds
-        return (stage.timelines["backward"] if is_last else stage.early_backward).seconds
+        urgent = stage.early_backward.seconds * (1 - stage.late_share) if whole.kind == "zero_bubble" else None
+        both = (stage.timelines["backward"] if is_last else stage.early_backward).seconds
+        return both if urgent is None else both - urgent if task.is_late else urgent
 
     times = shown.times(seconds, lambda task: stages[task.stage - task.is_backward].message_seconds)
     end = max(stop for _, stop in times.values()) or 1.0
@@ -39,7 +42,7 @@ def _timetable(prediction: Prediction) -> Markup:
     for task, (start, stop) in times.items():
         turn, rank = divmod(task.stage, whole.ranks)
         width = (stop - start) * scale
-        style = ("backward" if task.is_backward else "forward") + " later" * (turn % 2)
+        style = ("update" if task.is_late else "backward" if task.is_backward else "forward") + " later" * (turn % 2)
         left, top, drawn = number(LEFT + start * scale), rank * pitch + 2, number(width - min(0.8, width / 5))
         paths[style].append(f"M{left} {top}h{drawn}v{pitch - 4}h-{drawn}Z")
     parts = []
@@ -58,7 +61,7 @@ def _timetable(prediction: Prediction) -> Markup:
         (
             caption(text + paler),
             chart(text, bottom + 22, *parts, time_axis(end, bottom)),
-            legend((("forward", "forward"), ("backward", "backward"))),
+            legend(each for each in _STYLES.items() if each[0] in paths),
         )
     )
 
