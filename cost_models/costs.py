@@ -99,7 +99,7 @@ class CostModel:
 
     def optimizer_seconds(self, state: ModelState) -> float:
         """It reads the gradients, and reads and writes its state and the weights that it owns."""
-        moved = 3 * state.gradient_bytes + 2 * state.optimizer_bytes
+        moved = round(self.optimizer.rereads * (3 * state.gradient_bytes + 2 * state.optimizer_bytes))
         return compute.seconds(compute.Work(moved_bytes=moved), self.cluster.device, self.sizes)
 
     def optimizer_scratch_bytes(self, state: ModelState) -> int:

@@ -122,6 +122,11 @@ class StageCost:
             events += [Start((), "offload", paging), Wait(())]
         return events
 
+    def last_events(self) -> list[Event]:
+        """Of the last micro-batch, which is the one that reduces all gradients, and of the update."""
+        before = (event for phase in PHASES[:3] for event in self.events(phase))
+        return [*before, *self.optimizer_events(), *self.events("update")]
+
     def total(self, amounts: Mapping[int, float]) -> float:
         """Of something per position, at full depth."""
         return sum(amount * int(self.profile.unrolling.counts[position]) for position, amount in amounts.items())

@@ -55,6 +55,9 @@ class Engine:
         self.fallback = Fallback(agreement, session)
         self.undo: list[Callable[[], None]] | None = None
         """If it is a list, each call adds what takes back its writes to Python's state."""
+        self.observer: Callable[[Any, tuple[Trace, Call] | None], None] | None = None
+        """While the model is being profiled, it gets each call's inputs, and its trace unless it runs eagerly."""
+        self.compilations = 0
         self._compiled: list[_Compiled] = []
         """The most recently used first."""
         self.traces = Traces(self.resolution.strategy, self.world, self.weights.described)
@@ -90,6 +93,8 @@ class Engine:
 
     def _eagerly(self, reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._check_parameters()
+        if self.observer:
+            self.observer((args, kwargs), None)
         low, forward = compute_dtype(self.resolution.strategy), partial(self.model, *args, **kwargs)
         if self.undo is not None:
             watcher = Watcher(refuses=False)
@@ -147,7 +152,10 @@ class Engine:
         traced, compiled = self.compiled_for(call, accumulating, given)
         if self.world.mesh.size("pp") > 1:
             _refuse_tests_of_changing_state(traced, call)
-        return call, traced, self._within_budget(compiled, call, accumulating)
+        stages = self._within_budget(compiled, call, accumulating)
+        if self.observer:
+            self.observer(call.tensors, (traced, call))
+        return call, traced, stages
 
     @contextmanager
     def choosing(self, choose: Callable[[Call], Trace] | None) -> Iterator[None]:
@@ -214,6 +222,7 @@ class Engine:
         return compiled.chosen[key]
 
     def _variant(self, stages: list[Fitted]) -> list[tuple[Fitted, Executable]]:
+        self.compilations += 1
         return [(each, Executable(each.program, self.session)) for each in stages]
 
     def add(self, traced: Trace, stages: list[Fitted]) -> _Compiled:

@@ -19,6 +19,7 @@ from autopar.module.generation import served
 from autopar.module.pieces import Cutter
 from autopar.module.pipelining import Pipeline
 from autopar.module.train_step import train_step
+from autopar.profiling.report import Report, profiled
 from autopar.runtime.state.sharded_tensor import ShardedTensor
 from autopar.strategy import Strategy
 
@@ -131,6 +132,10 @@ class ParallelModule(nn.Module):
         parts = {"traces:": lines, "run eagerly:": eager, "rows per expert so far, from this ep group:": loads}
         sections = ((title, *each) for title, each in parts.items() if each)
         return "\n".join((str(engine.explanation), *chain.from_iterable(sections)))
+
+    def profile(self) -> AbstractContextManager[Report]:
+        """Measure the training steps inside the block, beside their prediction. Every rank must enter it."""
+        return profiled(self._engine)
 
     def train_step(
         self, batch: Any, *, loss_fn: Callable[[Any, Any], torch.Tensor] | None = None, scaler: Any = None

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -14,11 +14,12 @@ from autopar.cost_models.hardware import Cluster
 from autopar.cost_models.prediction import StageCost
 from autopar.ir import ops
 from autopar.ir.collectives import Collective
-from autopar.ir.facts import facts
+from autopar.ir.facts import Size, facts, is_tensor, shape
 from autopar.ir.mesh import Axis, Mesh
 from autopar.ir.op_table import is_heavy
 from autopar.ir.pipeline import Timetable
 from autopar.ir.program import Parameter
+from autopar.ir.work import output_bytes
 from autopar.passes.sharding_partition import contiguous_owners
 from autopar.planner.stacks import Stack
 
@@ -44,6 +45,25 @@ class Totals:
         self._working: dict[Hashable, int] = {}
         self.saved_bytes = profile.saved_bytes(profile.lifetimes(stage.costs.accumulating).storages)
 
+    @cached_property
+    def late_bytes(self) -> Size:
+        """The factors of the weights' gradients, which a zero-bubble timetable keeps for a while."""
+        unrolling, counts = self.stage.profile.unrolling, Counter[Size]()
+        weights = [sorted(map(str, each.shape)) for each in self.stage.program.parameters if each.shape[1:]]
+        products = {
+            node: count
+            for node, count in zip(unrolling.nodes, unrolling.counts.tolist(), strict=True)
+            if facts(node).phase == "backward"
+            and is_heavy(node)
+            and is_tensor(node)
+            and sorted(map(str, shape(node))) in weights
+        }
+        for factor, count in {
+            ops.storage_of(each): n for node, n in products.items() for each in node.all_input_nodes
+        }.items():
+            counts[output_bytes(factor)] += count
+        return sum(nbytes * count for nbytes, count in counts.items())
+
     def working_bytes(self, costs: CostModel) -> int:
         """The most that a block holds for a while, beyond what all of them keep for backward."""
         if (key := tuple(costs.hints.values())) not in self._working:
@@ -68,8 +88,11 @@ class Totals:
         blocks = (seen.get(each.block(each.stand_in(index)), 0.0) for each in stacks for index in range(each.depth))
         return tuple(1 + round(1e9 * each) for each in (before, *blocks, after))
 
+    def further_ways(self, mesh: Mesh) -> float:
+        return mesh.size("team") / self.stage.program.mesh.size("team")
+
     def seconds(self, phase: str, costs: CostModel, mesh: Mesh) -> float:
-        """On `mesh`, whose `cp` ranks divide the work. Backward's collectives may hide behind its products."""
+        """On `mesh`, whose further `tp` and `cp` ranks divide the work. Backward's collectives may hide behind its products."""
         kernels, calls, cluster, cp = self.kernels[phase], self.collectives[phase], costs.cluster, mesh.size("cp")
         program, sizes = replace(self.stage.program, mesh=mesh), costs.timed_sizes
         if (key := (phase, cluster.device, *costs.hints.values())) not in self._computing:
@@ -78,9 +101,11 @@ class Totals:
         for work, count in kernels.items():
             if work.is_attention and cp > 1:
                 # About half of what attention reads and writes has to travel, by either method.
-                calls[Collective("all_to_all", "cp", sizes(work.moved_bytes) // (2 * cp))] += count
+                calls[Collective("all_to_all", "cp", int(sizes(work.moved_bytes) / 2 / self.further_ways(mesh)))] += (
+                    count
+                )
         calls = Counter({call: count for call, count in calls.items() if mesh.size(call.axis) > 1})
-        computing = self._computing[key] / cp
+        computing = self._computing[key] / self.further_ways(mesh)
         talking = sum(count * costs.collective_seconds(call, program) for call, count in calls.items())
         starved = costs.starved_seconds(computing + talking, kernels.total(), calls.total())
         hidden = min(talking * (1 - cluster.device.stolen_share), computing / 2) if phase == "backward" else 0.0
@@ -96,7 +121,7 @@ class State(NamedTuple):
     gradients: float
     optimizer: float
     largest: float
-    """Of one weight of a block as it is read. It travels whole."""
+    """Of one weight of a block as it is read. It travels whole, and so does its gradient."""
 
     def divided(self, ways: float, tensors_too: bool = False) -> "State":
         return State(*(each / ways for each in self[:4]), self.largest / (ways if tensors_too else 1))  # type: ignore[call-arg]
@@ -105,7 +130,8 @@ class State(NamedTuple):
         return (
             (self.optimizer + self.weights - self.read) / shards
             + accumulating * self.gradients / (shards if zero >= 2 else 1)
-            + (self.read / shards + self.largest if zero == 3 and shards > 1 else self.read)
+            + (self.read / shards + 2 * self.largest if zero == 3 and shards > 1 else self.read)
+            + (zero >= 2 and shards > 1 and self.gradients > 0) * 2 * self.largest
         )
 
 
@@ -119,6 +145,7 @@ class Load:
     """For the first forward to pass through the other stages, and the last backward."""
     activation_bytes: float
     working_bytes: float
+    late_bytes: float
     dense: State
     experts: State
     """This rank's share of them under `ep`."""
@@ -152,7 +179,7 @@ def _ring_seconds(mesh: Mesh, cluster: Cluster, axis: Axis) -> float:
 
 
 def whole_load(totals: Totals, costs: CostModel, mesh: Mesh) -> Load:
-    """Without a pipeline. `totals` are of the whole model without `cp`, and with as large an `ep` as `mesh` or more."""
+    """Without a pipeline. `totals` are of the whole model, with no more `tp` and `cp` than `mesh` and no less `ep`."""
     program, block_of = totals.stage.program, totals.stage.profile.unrolling.block_of
 
     def state(parameters: list[Parameter]) -> State:
@@ -171,7 +198,8 @@ def whole_load(totals: Totals, costs: CostModel, mesh: Mesh) -> Load:
             state([each for index, each in enumerate(program.parameters) if (index in program.experts) == is_expert])
             for is_expert in (False, True)
         )
-    dense, fewest = totals.states
+    ways = totals.further_ways(mesh)
+    dense, fewest = (each.divided(ways / mesh.size("cp"), tensors_too=True) for each in totals.states)
     experts = fewest.divided(mesh.size("ep") / program.mesh.size("ep"), tensors_too=True)
     # Further experts bring no more rows, but their weights are read and their gradients written.
     reading, writing = ((experts[i] - fewest[i]) / costs.cluster.device.memory_bytes_per_second for i in (1, 2))
@@ -179,8 +207,9 @@ def whole_load(totals: Totals, costs: CostModel, mesh: Mesh) -> Load:
         totals.seconds("forward", costs, mesh) + reading,
         totals.seconds("backward", costs, mesh) + reading + 3 * writing,
         0.0,
-        costs.sizes(totals.saved_bytes) / mesh.size("cp"),
-        totals.working_bytes(costs) / mesh.size("cp"),
+        costs.sizes(totals.saved_bytes) / ways,
+        totals.working_bytes(costs) / ways,
+        costs.sizes(totals.late_bytes) / ways,
         dense,
         experts,
     )
@@ -201,12 +230,14 @@ def staged_load(whole: Load, table: Timetable, loads: tuple[int, ...]) -> Load:
     share = _busiest_share(loads, table.ranks, table.stages) if table.stages <= len(loads) else 1 / table.ranks
     # With the weights' gradients put off, the pipeline drains in a third of the time.
     filling = (whole.forward_seconds + whole.backward_seconds) / (3 if table.kind == "zero_bubble" else 1)
+    late_bytes = whole.late_bytes * (waiting + 1) if (waiting := table.put_off(table.ranks - 1)) else 0.0
     return Load(
         whole.forward_seconds * share,
         whole.backward_seconds * share,
         filling * (1 - share) / table.virtual_stages,
-        whole.activation_bytes * table.in_flight(0) / table.stages,
+        max(whole.activation_bytes * table.in_flight(0), whole.activation_bytes + late_bytes) / table.stages,
         whole.working_bytes,
+        0.0,
         whole.dense.divided(table.ranks),
         whole.experts.divided(table.ranks),
     )

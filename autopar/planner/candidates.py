@@ -21,6 +21,8 @@ from autopar.strategy import Strategy, compute_dtype, offload_tiers
 
 MODES = ("none", "selective", "full")
 _VIRTUAL_STAGES = (2, 3, 4)
+_LARGE = 1500
+"""Nodes of a shortened trace. A Llama's has about 1,000."""
 _ENOUGH_TOKENS = 4096
 """In a micro-batch, to keep a GPU busy. Where each size takes a trace, only that and the smallest are tried."""
 
@@ -51,7 +53,7 @@ def candidates(estimator: Estimator, mesh: Strategy, pinned: set[str], replica_b
     modes = [mesh.recompute] if "recompute" in pinned else MODES
     counts, budget = _micro_batches(estimator, mesh, pinned, replica_batch), budget_bytes(mesh, estimator.cluster)
     for mode, count in product(modes, counts):
-        load, units = _load(estimator, mesh, mode, -(-replica_batch // count))
+        load, units = _load(estimator, mesh, pinned, mode, -(-replica_batch // count))
         for schedule, turns in _orders(mesh, pinned, count):
             table = Timetable(
                 schedule, mesh.pp, (turns or 2) if schedule == "interleaved" and mesh.pp > 1 else 1, count
@@ -66,24 +68,31 @@ def candidates(estimator: Estimator, mesh: Strategy, pinned: set[str], replica_b
                 yield from _sharded(estimator.cluster, mesh, changes, pinned, staged)
 
 
-def _load(estimator: Estimator, mesh: Strategy, mode: str, samples: int) -> tuple[Load, tuple[int, ...]]:
+def _load(
+    estimator: Estimator, mesh: Strategy, pinned: set[str], mode: str, samples: int
+) -> tuple[Load, tuple[int, ...]]:
     """Of the whole model on one replica, and the times of its units.
 
-    One run of the passes serves all sizes, and all values of `cp` and `ep`.
+    One run of the passes serves all sizes, and all values of `cp` and `ep`. For a large graph, all of `tp` too.
     """
     overrides = {
         name: {k: v for k, v in each.items() if k in ("tp", "recompute")} for name, each in mesh.overrides.items()
     }
-    ep = math.lcm(mesh.ep, math.gcd(expert_count(estimator, mesh), estimator.cluster.devices) if mesh.ep > 1 else 1)
-    key = (mesh.tp, mesh.sequence_parallel, mode, mesh.precision, mesh.optimizer, mesh.skip_padding, repr(overrides))
+    most = 1 if "ep" in pinned else math.gcd(expert_count(estimator, mesh), estimator.cluster.devices)
+    is_large = (
+        estimator.once(("nodes", mesh.precision), lambda: len(estimator.traced(mesh, 1).program.graph.nodes)) > _LARGE
+    )
+    ep, tp = (
+        math.lcm(mesh.ep, most),
+        divisors(mesh.tp)[1] if is_large and mesh.tp > 1 and "tp" not in pinned else mesh.tp,
+    )
+    key = (tp, mesh.sequence_parallel, mode, mesh.precision, mesh.optimizer, mesh.skip_padding, repr(overrides))
 
     def priced() -> tuple[Totals, tuple[int, ...], CostModel]:
         alone = Strategy(
-            **{
-                name: getattr(mesh, name)
-                for name in ("tp", "sequence_parallel", "precision", "optimizer", "skip_padding")
-            },
+            **{name: getattr(mesh, name) for name in ("sequence_parallel", "precision", "optimizer", "skip_padding")},
             **dict.fromkeys(("dp", "shard_size", "ep"), ep),
+            tp=tp,
             zero=0,
             recompute=mode,
             overrides={name: each for name, each in overrides.items() if each},

@@ -154,6 +154,10 @@ class Estimator(Generic[Source]):
         local = replace(resolution, order=list(takewhile(lambda each: each.is_local, resolution.order)))
         return local.run_passes(traced.program, 0)
 
+    def split(self, strategy: Strategy, samples: int) -> None:
+        """Run the passes that split the graph, which refuse what they cannot do. Later estimates reuse them."""
+        self._local(self.resolution(strategy), self.traced(strategy, samples))
+
     def folding(self, resolution: Resolution, traced: Traced) -> Folding:
         program = self._local(resolution, traced)[-1].program
         return self.once(

@@ -57,11 +57,19 @@ def _expert_degrees(mesh: Strategy, experts: int, devices_per_node: int) -> list
 
 
 def expert_count(estimator: Estimator, strategy: Strategy) -> int:
-    """The most ways in which all of the model's experts can be divided. 1 if it has none."""
+    """The most ways in which all of the model's experts can be divided. 1 if it has none that `ep` can split."""
 
     def count() -> int:
         products = (node for node in estimator.traced(strategy, 1).program.phase("forward") if op_table.is_heavy(node))
         weights = (shape(ops.operand(node, 1)) for node in products if "grouped" in ops.name_of(node))
-        return math.gcd(*(int(each[0]) for each in weights if len(each) == 3)) or 1
+        experts = math.gcd(*(int(each[0]) for each in weights if len(each) == 3)) or 1
+        if (ep := math.gcd(experts, estimator.cluster.devices)) > 1:
+            try:
+                alone = Strategy(dp=ep, shard_size=ep, ep=ep, zero=0, precision=strategy.precision)
+                alone = replace(alone, sequence_parallel=False, skip_padding=strategy.skip_padding)
+                estimator.split(alone, 1)
+            except StrategyError:
+                return 1
+        return experts
 
-    return estimator.once(("experts", strategy.precision), count)
+    return estimator.once(("experts", strategy.precision, estimator.cluster.devices), count)

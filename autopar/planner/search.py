@@ -59,7 +59,8 @@ class _Search:
         self._notes: list[str] = []
         self._estimates: list[Estimate] = []
         self._nodes = 0
-        self._refused: dict[tuple[int, ...], AutoparError] = {}
+        self._priced: dict[str, Estimate] = {}
+        self._refused: dict[tuple[Any, ...], AutoparError] = {}
         self._too_large: set[int] = set()
 
     def run(self) -> Found:
@@ -87,7 +88,7 @@ class _Search:
         for mesh in meshes(self._estimator, self._base, self._pinned, self._batch):
             self._report(f"tp={mesh.tp}, pp={mesh.pp}")
             for flag in (True, False) if mesh.sequence_parallel == "auto" else (mesh.sequence_parallel,):
-                if (split := (mesh.tp, flag, mesh.ep > 1)) in refused:
+                if (split := (mesh.tp, flag)) in refused:
                     continue
                 try:
                     own = replace(mesh, sequence_parallel=flag)
@@ -121,13 +122,21 @@ class _Search:
     def _price(self, strategy: Strategy) -> Estimate | None:
         """None where a pass refuses a degree that was not pinned, as it then does for all with these degrees."""
         self._report(repr(strategy))
-        if (degrees := (strategy.tp, strategy.cp, strategy.ep, strategy.pp)) in self._refused:
+        if (known := self._priced.get(repr(strategy))) is not None:
+            return known
+        splits = (strategy.tp, strategy.cp, strategy.ep > 1, strategy.sequence_parallel)
+        if splits in self._refused or (*splits, strategy.pp) in self._refused:
             return None
+        degrees: tuple[Any, ...] = splits
         try:
-            found = self._estimator.estimate(strategy, self._batch // (strategy.dp or 1))
+            replica_batch = self._batch // (strategy.dp or 1)
+            self._estimator.split(strategy, -(-replica_batch // strategy.micro_batches))
+            degrees = (*splits, strategy.pp)
+            found = self._estimator.estimate(strategy, replica_batch)
         except (StrategyError, CaptureError) as error:
             self._refused[degrees], self._nodes = error, self._nodes + _MOST_NODES // _MOST_ESTIMATES
             return None
+        self._priced[repr(strategy)] = found
         self._nodes += sum(len(each.program.graph.nodes) for each in set(found.prediction.stages))
         if "offload" in self._pinned or not strategy.offload or found.prediction.stored_bytes:
             self._estimates.append(found)
@@ -144,7 +153,12 @@ class _Search:
             if not (is_new and self._is_near(each)) and each.seconds >= self._fastest * (1 - TIE):
                 continue
             samples = -(-self._batch // (each.field("dp") * each.field("micro_batches")))
-            kin = (samples, each.field("pp") > 1, *map(each.field, _SAME_GRAPH))
+            kin = (
+                samples,
+                each.field("pp") > 1,
+                each.field("schedule") == "zero_bubble",
+                *map(each.field, _SAME_GRAPH),
+            )
             if each.nbytes + missed.get(kin, 0.0) > each.budget_bytes:
                 self._too_large.add(id(each))
             elif (found := self._price(each.strategy)) and found.fits:
@@ -167,7 +181,11 @@ class _Search:
                 )
                 tried = next((each for each in possible if each.nbytes <= _SURE_SHARE * each.budget_bytes), None)
                 tried = tried if tried and self._has_plan else min(own, key=_leanness)
-                is_wanted = not self._has_plan or self._is_near(tried) or (name != "zero" and place < 2)
+                is_wanted = (
+                    not self._has_plan
+                    or self._is_near(tried)
+                    or (name in ("tp", "pp") and place < 2 and bool(possible))
+                )
                 if not self._estimates or (is_wanted and not self._is_spent):
                     self._price(tried.strategy)
                 else:

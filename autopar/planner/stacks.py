@@ -1,7 +1,7 @@
 """Shorten a model's long lists of blocks, so that each kind of block is traced a few times and not all."""
 
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -13,6 +13,7 @@ from autopar.torch_private import own_modules
 KEPT = 4
 """The fewest. The first and the last block often differ from the rest, and those between may be sharded in two ways."""
 _NEGLIGIBLE_BUFFER_BYTES = 2**20
+_DEPTH = "num_hidden_layers"
 
 
 @dataclass(frozen=True)
@@ -119,14 +120,14 @@ def _settings(block: nn.Module) -> dict[tuple[str, type, str], Any]:
 
 
 @contextmanager
-def shortened(model: nn.Module, stacks: list[Stack]) -> Iterator[None]:
-    lists = [own_modules(model.get_submodule(stack.path)) for stack in stacks]
-    left_out = [
-        {name: blocks.pop(name) for name in list(blocks)[stack.kept :]}
-        for blocks, stack in zip(lists, stacks, strict=True)
-    ]
-    try:
+def shortened(model: nn.Module, stacks: list[Stack], in_configs: bool = False) -> Iterator[None]:
+    """With `in_configs`, the config of a list's owner has the new depth too, for code that counts from the end."""
+    with ExitStack() as undo:
+        for stack in stacks:
+            blocks = own_modules(model.get_submodule(stack.path))
+            undo.callback(blocks.update, {name: blocks.pop(name) for name in list(blocks)[stack.kept :]})
+            config = getattr(model.get_submodule(stack.path.rpartition(".")[0]), "config", None)
+            if in_configs and getattr(config, _DEPTH, None) == stack.depth:
+                undo.callback(setattr, config, _DEPTH, stack.depth)
+                setattr(config, _DEPTH, stack.kept)
         yield
-    finally:
-        for blocks, rest in zip(lists, left_out, strict=True):
-            blocks.update(rest)

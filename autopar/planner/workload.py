@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -212,13 +212,14 @@ def trace_shortened(model: nn.Module, run: Callable[[], tuple[Trace, Call]]) -> 
     if not (stacks := find_stacks(model)):
         return None
     parameters = describe_parameters(model)
-    try:
-        with shortened(model, stacks):
-            source = run()
-    except CaptureError:
-        return None  # The model counts on its depth, as a loop over `range(n)` does.
-    program = source[0].program
-    return Traced(program, stacks, parameters, source) if all(_runs_in_turn(program, each) for each in stacks) else None
+    for in_configs in (False, True) if hasattr(model, "config") else (False,):
+        # The model may count on its depth, as a loop over `range(n)` does.
+        with suppress(CaptureError), shortened(model, stacks, in_configs):
+            program = (source := run())[0].program
+            return (
+                Traced(program, stacks, parameters, source) if all(_runs_in_turn(program, s) for s in stacks) else None
+            )
+    return None
 
 
 def _runs_in_turn(program: Program, stack: Stack) -> bool:

@@ -40,11 +40,7 @@ class Step:
 
 
 def drawn_step(stage: StageCost) -> Step:
-    """The last micro-batch, which is the one that reduces all gradients, and the update."""
-    events = [*stage.events("forward"), *stage.events("backward"), *stage.events("finish")]
-    seconds, computed, collectives = _progress(
-        [*events, *stage.optimizer_events(), *stage.events("update")], stage.costs.sharing(stage.program)
-    )
+    seconds, computed, collectives = _progress(stage.last_events(), stage.sharing)
     forward, backward = (stage.timelines[phase].compute_seconds for phase in ("forward", "backward"))
     lanes = Lanes(seconds, _by_phase(computed, forward, forward + backward), collectives)
     forward_stop = int(stage.profile.unrolling.counts[: len(stage.program.phase("forward"))].sum())

@@ -110,7 +110,9 @@ class Emulator(Estimator[Workload]):
     def predict(self, resolution: Resolution, stages: Sequence[Sequence[Program]]) -> Prediction:
         software, ours = self._software, resolution.costs(stages[0][0])
         optimizer = (
-            OptimizerCost(software.optimizer_bytes // 2, temporaries=0) if software.optimizer_bytes else ours.optimizer
+            OptimizerCost(software.optimizer_bytes // 2, temporaries=0, rereads=1)
+            if software.optimizer_bytes
+            else ours.optimizer
         )
         costs = _Costs(software, ours.cluster, optimizer, ours.hints, ours.accumulating, ours.timetable)
         programs = {id(program): program for own in stages for program in own}

@@ -8,7 +8,7 @@ import pickle
 import re
 import zlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
 
@@ -19,6 +19,7 @@ from autopar import errors
 from autopar.errors import AutoparError, OutOfStepError
 from autopar.ir.mesh import Axis, Mesh
 from autopar.runtime.comm import groups
+from autopar.runtime.comm.stopwatch import Stopwatch
 
 Result = TypeVar("Result")
 _POST_TAG = 1
@@ -53,6 +54,8 @@ class Hosts:
         self._is_alone = self._is_broken = False
         self._awaited: int | None = None
         self._open_blocks = 0
+        self.stopwatch: Stopwatch | None = None
+        """While the model is being profiled."""
         if self.size > 1:
             with self.guard("joining the other ranks"):
                 self._host = groups.host_group(self.members, device, purpose, timeout_seconds)
@@ -79,6 +82,8 @@ class Hosts:
     def guard(self, activity: str) -> Iterator[None]:
         """Explain a failed `torch.distributed` call. A fault of this rank's own device is left as it is."""
         self._awaited = None
+        if stopwatch := self.stopwatch:
+            stopwatch.begin("communication", activity)
         try:
             yield
         except (AutoparError, torch.OutOfMemoryError, torch.AcceleratorError):
@@ -89,6 +94,12 @@ class Hosts:
         except KeyboardInterrupt:
             self._is_broken = True
             raise
+        finally:
+            if stopwatch:
+                stopwatch.end()
+
+    def computing(self, name: str) -> AbstractContextManager[None]:
+        return self.stopwatch.timing("compute", name) if self.stopwatch else nullcontext()
 
     def _explained(self, error: RuntimeError, activity: str) -> AutoparError:
         cause = f"{type(error).__name__}: {' '.join(str(error).partition('Exception raised from')[0].split())}"

@@ -113,8 +113,10 @@ class Executable:
         for index in self._masters:
             values["parameter", index] = rounds.master(index) if rounds else step.weights.masters.read([index])[index]
         edited = {index: values["tensor", index] for index in self.written}
-        with torch.autocast(self.world.device.type, enabled=False):
+        with torch.autocast(self.world.device.type, enabled=False), self.world.computing("forward"):
             results, saved = self._forward.forward(step, values)
+        if self.world.stopwatch and self.differentiable:
+            self.world.stopwatch.on_saved(step, saved)
         if rounds:
             rounds.serve_the_others()
         for index, moved in edited.items():
@@ -291,8 +293,8 @@ class Executable:
         return self._run_parts(backward.graphs, step, saved)
 
     def _run_parts(self, graphs: Sequence[fx.GraphModule], step: Step, saved: dict[Any, Any]) -> Any:
-        step.resume = None
-        with torch.autocast(self.world.device.type, enabled=False):
+        step.resume, step.has_run_backward = None, True
+        with torch.autocast(self.world.device.type, enabled=False), self.world.computing("backward"):
             gradients, kept = graphs[0].forward(step, saved)
         if graphs[1:]:
             step.resume = partial(self._run_parts, graphs[1:], step, saved | kept)

@@ -42,6 +42,7 @@ class Step(Paging):
     rounds: Rounds | None = None
     """Where some rank runs eagerly at stage 3, what the collectives are started through."""
     outputs: Outputs | None = None
+    has_run_backward: bool = False
     loads: dict[str, torch.Tensor] = field(default_factory=dict)
     """Per mixture, the rows that each expert has got from the `ep` group so far."""
     resume: Callable[[], None] | None = None

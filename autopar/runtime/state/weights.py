@@ -94,6 +94,14 @@ class Weights:
         for store in self.stores.values():
             store.flush()
 
+    def storages(self) -> dict[int, int]:
+        """By address, the bytes of weights and working copies that this rank keeps on its device."""
+        self.arrivals.wait()
+        resident = [each for each in self.partition.segments if not each.offload]
+        tensors = [self.local(index) for each in resident for index in each.bucket.parameters]
+        tensors += [self._working[id(each)] for each in resident if each.working_dtype]
+        return {each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in tensors}
+
     def index_of(self, parameter: torch.Tensor) -> int:
         return self._indices[id(parameter)]
 

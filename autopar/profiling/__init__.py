@@ -1,0 +1,1 @@
+"""`model.profile()`: real steps beside their prediction."""
