@@ -59,7 +59,7 @@ def with_strategy_flags(command: Callable[..., None]) -> Callable[..., None]:
                 fields["overrides"] = _from_json(fields["overrides"])
             if str(fields.get("precision")).lower() == "fp32":
                 fields["precision"] = None
-            if str(fields.get("offload")).lower() == "none":
+            if fields.get("offload", "").lower() == "none":
                 fields["offload"] = None
             command(fields=fields, **given)
 

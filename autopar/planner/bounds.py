@@ -1,7 +1,7 @@
 """Cheap lower bounds on a candidate's time and memory: perfect overlap, and a perfect balance within each stage."""
 
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import NamedTuple
@@ -40,7 +40,8 @@ class Totals:
                 self.collectives[phase][call] += count
             elif stage.kernel_seconds[position] and node.target is not ops.gradient:
                 self.kernels[phase][stage.costs.work(node)] += count
-        self.states: tuple[State, ...] | None = None
+        self.unsplit: Totals | None = None
+        """The same without tensor parallelism, where these totals are to stand for a larger `tp` too."""
         self._computing: dict[Hashable, float] = {}
         self._working: dict[Hashable, int] = {}
         self.saved_bytes = profile.saved_bytes(profile.lifetimes(stage.costs.accumulating).storages)
@@ -88,24 +89,59 @@ class Totals:
         blocks = (seen.get(each.block(each.stand_in(index)), 0.0) for each in stacks for index in range(each.depth))
         return tuple(1 + round(1e9 * each) for each in (before, *blocks, after))
 
-    def further_ways(self, mesh: Mesh) -> float:
-        return mesh.size("team") / self.stage.program.mesh.size("team")
+    def on(self, mesh: Mesh, measure: Callable[["Totals"], float]) -> float:
+        """What `measure` would give on `mesh`. `cp` divides everything, and a larger `tp` what this one has divided."""
+        own, tp = measure(self), self.stage.program.mesh.size("tp")
+        if self.unsplit and mesh.size("tp") > tp:
+            own -= max(0.0, measure(self.unsplit) - own) * (1 - tp / mesh.size("tp")) / (tp - 1)
+        return max(0.0, own) / mesh.size("cp")
+
+    def computing_seconds(self, phase: str, costs: CostModel) -> float:
+        device, sizes = costs.cluster.device, costs.timed_sizes
+        if (key := (phase, device, *costs.hints.values())) not in self._computing:
+            self._computing[key] = sum(
+                n * compute.seconds(work, device, sizes) for work, n in self.kernels[phase].items()
+            )
+        return self._computing[key]
+
+    @cached_property
+    def states(self) -> tuple["State", ...]:
+        """Of the parameters that are not experts, and of those that are."""
+        program, block_of = self.stage.program, self.stage.profile.unrolling.block_of
+
+        def state(parameters: list[Parameter]) -> State:
+            read = [each.numel * (each.working_dtype or each.dtype).itemsize for each in parameters]
+            trained = [each for each in parameters if each.trainable]
+            return State(
+                sum(each.nbytes for each in parameters),
+                sum(read),
+                sum(each.nbytes for each in trained),
+                sum(self.stage.costs.optimizer.state_numel(each.shape) * each.dtype.itemsize for each in trained),
+                max((nbytes for each, nbytes in zip(parameters, read, strict=True) if block_of(each.name)), default=0),
+            )
+
+        return tuple(
+            state([each for index, each in enumerate(program.parameters) if (index in program.experts) == is_expert])
+            for is_expert in (False, True)
+        )
 
     def seconds(self, phase: str, costs: CostModel, mesh: Mesh) -> float:
-        """On `mesh`, whose further `tp` and `cp` ranks divide the work. Backward's collectives may hide behind its products."""
+        """Backward's collectives may hide behind its products."""
         kernels, calls, cluster, cp = self.kernels[phase], self.collectives[phase], costs.cluster, mesh.size("cp")
         program, sizes = replace(self.stage.program, mesh=mesh), costs.timed_sizes
-        if (key := (phase, cluster.device, *costs.hints.values())) not in self._computing:
-            self._computing[key] = sum(n * compute.seconds(work, cluster.device, sizes) for work, n in kernels.items())
         calls = Counter({replace(call, nbytes=sizes(call.nbytes) // cp): count for call, count in calls.items()})
         for work, count in kernels.items():
             if work.is_attention and cp > 1:
                 # About half of what attention reads and writes has to travel, by either method.
-                calls[Collective("all_to_all", "cp", int(sizes(work.moved_bytes) / 2 / self.further_ways(mesh)))] += (
-                    count
-                )
+                calls[
+                    Collective(
+                        "all_to_all",
+                        "cp",
+                        sizes(work.moved_bytes) * self.stage.program.mesh.size("tp") // (2 * mesh.size("team")),
+                    )
+                ] += count
         calls = Counter({call: count for call, count in calls.items() if mesh.size(call.axis) > 1})
-        computing = self._computing[key] / self.further_ways(mesh)
+        computing = self.on(mesh, lambda totals: totals.computing_seconds(phase, costs))
         talking = sum(count * costs.collective_seconds(call, program) for call, count in calls.items())
         starved = costs.starved_seconds(computing + talking, kernels.total(), calls.total())
         hidden = min(talking * (1 - cluster.device.stolen_share), computing / 2) if phase == "backward" else 0.0
@@ -180,36 +216,22 @@ def _ring_seconds(mesh: Mesh, cluster: Cluster, axis: Axis) -> float:
 
 def whole_load(totals: Totals, costs: CostModel, mesh: Mesh) -> Load:
     """Without a pipeline. `totals` are of the whole model, with no more `tp` and `cp` than `mesh` and no less `ep`."""
-    program, block_of = totals.stage.program, totals.stage.profile.unrolling.block_of
 
-    def state(parameters: list[Parameter]) -> State:
-        read = [each.numel * (each.working_dtype or each.dtype).itemsize for each in parameters]
-        trained = [each for each in parameters if each.trainable]
-        return State(
-            sum(each.nbytes for each in parameters),
-            sum(read),
-            sum(each.nbytes for each in trained),
-            sum(costs.optimizer.state_numel(each.shape) * each.dtype.itemsize for each in trained),
-            max((nbytes for each, nbytes in zip(parameters, read, strict=True) if block_of(each.name)), default=0),
-        )
+    def state(kind: int) -> State:
+        parts = (totals.on(mesh, lambda own, i=i: own.states[kind][i]) for i in range(len(State._fields)))  # type: ignore[misc]
+        return State(*(each * mesh.size("cp") for each in parts))
 
-    if totals.states is None:
-        totals.states = tuple(
-            state([each for index, each in enumerate(program.parameters) if (index in program.experts) == is_expert])
-            for is_expert in (False, True)
-        )
-    ways = totals.further_ways(mesh)
-    dense, fewest = (each.divided(ways / mesh.size("cp"), tensors_too=True) for each in totals.states)
-    experts = fewest.divided(mesh.size("ep") / program.mesh.size("ep"), tensors_too=True)
+    dense, fewest = state(0), state(1)
+    experts = fewest.divided(mesh.size("ep") / totals.stage.program.mesh.size("ep"), tensors_too=True)
     # Further experts bring no more rows, but their weights are read and their gradients written.
     reading, writing = ((experts[i] - fewest[i]) / costs.cluster.device.memory_bytes_per_second for i in (1, 2))
     return Load(
         totals.seconds("forward", costs, mesh) + reading,
         totals.seconds("backward", costs, mesh) + reading + 3 * writing,
         0.0,
-        costs.sizes(totals.saved_bytes) / ways,
-        totals.working_bytes(costs) / ways,
-        costs.sizes(totals.late_bytes) / ways,
+        totals.on(mesh, lambda own: costs.sizes(own.saved_bytes)),
+        totals.on(mesh, lambda own: own.working_bytes(costs)),
+        totals.on(mesh, lambda own: costs.sizes(own.late_bytes)),
         dense,
         experts,
     )

@@ -75,28 +75,29 @@ def _load(
 
     One run of the passes serves all sizes, and all values of `cp` and `ep`. For a large graph, all of `tp` too.
     """
-    overrides = {
-        name: {k: v for k, v in each.items() if k in ("tp", "recompute")} for name, each in mesh.overrides.items()
-    }
     most = 1 if "ep" in pinned else math.gcd(expert_count(estimator, mesh), estimator.cluster.devices)
-    is_large = (
-        estimator.once(("nodes", mesh.precision), lambda: len(estimator.traced(mesh, 1).program.graph.nodes)) > _LARGE
-    )
-    ep, tp = (
-        math.lcm(mesh.ep, most),
-        divisors(mesh.tp)[1] if is_large and mesh.tp > 1 and "tp" not in pinned else mesh.tp,
-    )
-    key = (tp, mesh.sequence_parallel, mode, mesh.precision, mesh.optimizer, mesh.skip_padding, repr(overrides))
+    nodes = estimator.once(("nodes", mesh.precision), lambda: len(estimator.traced(mesh, 1).program.graph.nodes))
+    tp = divisors(mesh.tp)[1] if nodes > _LARGE and mesh.tp > 1 and "tp" not in pinned else mesh.tp
+    found, units, costs = _totals(estimator, mesh, mode, samples, tp, math.lcm(mesh.ep, most))
+    if tp < mesh.tp:
+        found.unsplit = _totals(estimator, mesh, mode, samples, 1, math.lcm(mesh.ep, most))[0]
+    team = _mesh(shard=estimator.cluster.devices // mesh.tp, tp=mesh.tp, cp=mesh.cp, ep=mesh.ep)
+    return estimator.once(("load", found, costs, team), lambda: whole_load(found, costs, team)), units
+
+
+def _totals(
+    estimator: Estimator, mesh: Strategy, mode: str, samples: int, tp: int, ep: int
+) -> tuple[Totals, tuple[int, ...], CostModel]:
+    """With the times of the units, and the prices at `samples`."""
+    overrides = {
+        name: {k: v for k, v in own.items() if k in ("tp", "recompute")} for name, own in mesh.overrides.items()
+    }
+    fields: dict[str, Any] = {name: getattr(mesh, name) for name in ("precision", "optimizer", "skip_padding")}
+    fields |= {"tp": tp, "sequence_parallel": tp > 1 and mesh.sequence_parallel, "recompute": mode, "zero": 0}
+    fields |= {"dp": ep, "shard_size": ep, "ep": ep, "overrides": {name: own for name, own in overrides.items() if own}}
 
     def priced() -> tuple[Totals, tuple[int, ...], CostModel]:
-        alone = Strategy(
-            **{name: getattr(mesh, name) for name in ("sequence_parallel", "precision", "optimizer", "skip_padding")},
-            **dict.fromkeys(("dp", "shard_size", "ep"), ep),
-            tp=tp,
-            zero=0,
-            recompute=mode,
-            overrides={name: each for name, each in overrides.items() if each},
-        )
+        alone = Strategy(**fields)
         traced, resolution = estimator.traced(alone, samples), estimator.resolution(alone)
 
         def totals() -> tuple[Totals, tuple[int, ...]]:
@@ -106,12 +107,10 @@ def _load(
             return made, (1,) * (2 + sum(each.is_block for each in sections_of(traced.program)))
 
         form = resolution.form(traced.program)
-        found, units = estimator.once(("totals", key, ep, traced.program.graph, form), totals)
+        found, units = estimator.once(("totals", repr(fields), traced.program.graph, form), totals)
         return found, units, resolution.costs(traced.program).for_example([found.stage.program])
 
-    found, units, costs = estimator.once(("priced", key, ep, estimator.cluster, samples), priced)
-    team = Mesh.of(shard=estimator.cluster.devices // mesh.tp, tp=mesh.tp, cp=mesh.cp, ep=mesh.ep)
-    return estimator.once(("load", found, costs, team), lambda: whole_load(found, costs, team)), units
+    return estimator.once(("priced", repr(fields), estimator.cluster, samples), priced)
 
 
 def _micro_batches(estimator: Estimator, mesh: Strategy, pinned: set[str], replica_batch: int) -> list[int]:

@@ -19,7 +19,7 @@ from autopar.passes.order import Outcome
 from autopar.passes.overlap import overlap, with_room
 from autopar.passes.pipeline_split.cutting import balanced_stages
 from autopar.planner.folding import Folding, UnfoldableError
-from autopar.planner.resolution import Resolution
+from autopar.planner.resolution import SPENT, Resolution
 from autopar.planner.workload import GivenTrace, Traced, Workload
 from autopar.runtime.heap import collector_paused
 from autopar.strategy import Strategy, compute_dtype, offload_tiers, timetable
@@ -130,6 +130,11 @@ class Estimator(Generic[Source]):
     def __init__(self, workload: Source, cluster: Cluster, memo: dict[Hashable, Any] | None = None) -> None:
         self.workload, self.cluster = workload, cluster
         self.memo = {} if memo is None else memo
+
+    @property
+    def spent_nodes(self) -> int:
+        """How many nodes the passes have written so far."""
+        return self.memo.get(SPENT, 0)
 
     def on(self, cluster: Cluster) -> "Estimator[Source]":
         """For more or fewer of the same devices."""

@@ -14,17 +14,19 @@ from autopar.strategy import Strategy
 _DEEPEST = 64
 """The largest `pp` that is tried unless it is pinned."""
 _FEWEST_TOKENS = 4096
-"""Of a sequence on one `cp` rank. With fewer, smaller micro-batches or `tp` do the same for less."""
+"""Of a sequence on one `cp` rank. With fewer, smaller micro-batches or `tp` do the same for less. But `tp` does not
+divide the rows that travel to experts, so a mixture of experts may go down to a quarter of that."""
 
 
 def meshes(estimator: Estimator, base: Strategy, pinned: set[str], global_batch: int) -> list[Strategy]:
     """Tensor parallelism stays inside a node, unless the batch is too small for that."""
     cluster, length = estimator.cluster, estimator.workload.tokens_per_sample
-    every = divisors(cluster.devices)
+    every, experts = divisors(cluster.devices), expert_count(estimator, base)
+    fewest = _FEWEST_TOKENS // (4 if experts > 1 else 1)
     degrees = {
         "tp": every,
         "pp": [each for each in every if each <= _DEEPEST],
-        "cp": [each for each in every if each == 1 or length // each >= _FEWEST_TOKENS],
+        "cp": [each for each in every if each == 1 or length // each >= fewest],
     }
     fitted, refusals = [], []
     for tp, pp, cp in product(*([getattr(base, name)] if name in pinned else own for name, own in degrees.items())):
@@ -44,7 +46,7 @@ def meshes(estimator: Estimator, base: Strategy, pinned: set[str], global_batch:
     flat = [each for each in usable if each.pp == min(other.pp for other in usable)]
     near = [each for each in usable if each.tp <= cluster.devices_per_node]
     chosen = near + (flat[:2] if flat[0].tp > cluster.devices_per_node else [])
-    if "ep" in pinned or (experts := expert_count(estimator, base)) == 1:
+    if "ep" in pinned or experts == 1:
         return chosen
     return [replace(each, ep=ep) for each in chosen for ep in _expert_degrees(each, experts, cluster.devices_per_node)]
 

@@ -23,6 +23,8 @@ from autopar.strategy import Strategy, timetable
 
 STATE_SHARE_UNTRACED = 0.5
 """Without a trace the activations are unknown, so model state may take only this share of the budget."""
+SPENT = "nodes written"
+"""The key under which the memo counts the work of the passes."""
 _ALL_RANKS_UP_TO = 8
 
 
@@ -77,6 +79,9 @@ class Resolution:
         )
         order = with_user_passes(self.order, self.user_passes if program.is_traced else ())
         outcomes = run_passes(order, self._placed(program, rank), context)
+        # A local pass gives what it has made before.
+        made = {each.program.graph for each, step in zip(outcomes, order, strict=True) if not step.is_local}
+        context.memo[SPENT] = context.memo.get(SPENT, 0) + sum(len(each.nodes) for each in made)
         if self.runs is not None:
             self.runs.append(outcomes)
         return outcomes

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from operator import attrgetter
 from typing import Any
 
+from autopar.cost_models.constants import TIE_SHARE
 from autopar.errors import AutoparError, CaptureError, StrategyError
 from autopar.passes.context import TIE
 from autopar.planner.candidates import Candidate, candidates
@@ -14,10 +14,11 @@ from autopar.planner.meshes import meshes
 from autopar.strategy import Strategy, compute_dtype, offload_tiers
 
 _MOST_FOR_COMPARISON = 8
+_MOST_OFFLOADED = 2
 _MOST_ESTIMATES = 24
 """Once a plan fits. Candidates come in the order of their bounds, so those left out are the least likely to win."""
-_MOST_NODES = 60_000
-"""Likewise for the nodes of the programs that have been priced, which is what a search's own time follows."""
+_MOST_NODES = 200_000
+"""Likewise for the nodes that the passes have gone through, which is what a search's own time follows."""
 _FAMILIES = (("tp", "cp", "ep", "zero"), ("pp",))
 """The table should have the best plan for several values of these fields."""
 COMPARED = ("zero", "tp", "pp", "cp", "ep")
@@ -58,7 +59,7 @@ class _Search:
         self._pinned = {k for k, value in fixed.items() if value != "auto" and (value is not None or k == "offload")}
         self._notes: list[str] = []
         self._estimates: list[Estimate] = []
-        self._nodes = 0
+        self._spent_before = estimator.spent_nodes
         self._priced: dict[str, Estimate] = {}
         self._refused: dict[tuple[Any, ...], AutoparError] = {}
         self._too_large: set[int] = set()
@@ -73,7 +74,11 @@ class _Search:
             pinned.add("micro_batches")
             self._notes.append(f"micro_batches: 1, since {obstacle}. Pin micro_batches to cut the batch all the same.")
         bounded = self._bounded()
-        self._price_likely(bounded)
+        self._price_likely([each for each in bounded if "offload" not in each.changes])
+        # Settling what to offload takes many runs of the passes, so it has to promise more than a tie.
+        paged = (each for each in bounded if "offload" in each.changes and each.may_fit)
+        hopeful = sorted((each for each in paged if each.seconds * (1 + TIE_SHARE) < self._fastest), key=_speed)
+        self._price_likely(hopeful[:_MOST_OFFLOADED])
         unpriced = self._price_compared(bounded)
         self._price_variants()
         if not self._estimates:
@@ -112,9 +117,10 @@ class _Search:
 
     @property
     def _is_spent(self) -> bool:
+        nodes = self._estimator.spent_nodes - self._spent_before
         if not self._has_plan:
-            return self._nodes > 2 * _MOST_NODES
-        return self._nodes > _MOST_NODES or len(self._estimates) >= _MOST_ESTIMATES
+            return nodes > 1.25 * _MOST_NODES
+        return nodes > _MOST_NODES or len(self._estimates) >= _MOST_ESTIMATES
 
     def _is_near(self, candidate: Candidate) -> bool:
         return candidate.seconds < self._fastest * (_NEAR if candidate.field("pp") == 1 else 1)
@@ -134,10 +140,9 @@ class _Search:
             degrees = (*splits, strategy.pp)
             found = self._estimator.estimate(strategy, replica_batch)
         except (StrategyError, CaptureError) as error:
-            self._refused[degrees], self._nodes = error, self._nodes + _MOST_NODES // _MOST_ESTIMATES
+            self._refused[degrees] = error
             return None
         self._priced[repr(strategy)] = found
-        self._nodes += sum(len(each.program.graph.nodes) for each in set(found.prediction.stages))
         if "offload" in self._pinned or not strategy.offload or found.prediction.stored_bytes:
             self._estimates.append(found)
         return found
@@ -146,7 +151,7 @@ class _Search:
         """The memory that a bound has missed for one candidate, it misses for those with the same graph and batch."""
         seen: set[tuple[Any, ...]] = set()
         missed: dict[tuple[Any, ...], float] = {}
-        for each in sorted((each for each in bounded if each.may_fit), key=attrgetter("seconds", "nbytes")):
+        for each in sorted((each for each in bounded if each.may_fit), key=_speed):
             if self._is_spent:
                 break
             is_new = len(self._estimates) < _MOST_FOR_COMPARISON and not seen.issuperset(_families(each))
@@ -177,7 +182,7 @@ class _Search:
                     continue
                 possible = sorted(
                     (each for each in own if each.may_fit and id(each) not in self._too_large),
-                    key=attrgetter("seconds"),
+                    key=_speed,
                 )
                 tried = next((each for each in possible if each.nbytes <= _SURE_SHARE * each.budget_bytes), None)
                 tried = tried if tried and self._has_plan else min(own, key=_leanness)
@@ -197,11 +202,16 @@ class _Search:
             return
         base, pinned = self._base, self._pinned
         split = next((each for each in fitting if each.strategy.sequence_parallel), None)
-        if "sequence_parallel" not in pinned and split and split.step_seconds < _NEAR * self._fastest:
+        if (
+            "sequence_parallel" not in pinned
+            and not self._is_spent
+            and split
+            and split.step_seconds < _NEAR * self._fastest
+        ):
             self._price(replace(_open(split.strategy, base), sequence_parallel=False))
         first = by_merit(self._estimates)[0]
         leader = _open(first.strategy, base)
-        if first.peak_bytes > _ROOMY_SHARE * first.budget_bytes:
+        if self._is_spent or first.peak_bytes > _ROOMY_SHARE * first.budget_bytes:
             return
         if "recompute" not in pinned and leader.recompute != "none" and not offload_tiers(leader):
             self._price(replace(leader, recompute="auto"))
@@ -210,6 +220,10 @@ class _Search:
             for strategy in _partly_sharded(self._estimator, leader):
                 if not (found := self._price(strategy)) or not found.fits:
                     break
+
+
+def _speed(candidate: Candidate) -> tuple[float, float]:
+    return candidate.seconds, candidate.nbytes
 
 
 def _leanness(candidate: Candidate) -> tuple[Any, ...]:

@@ -22,7 +22,7 @@ from autopar.planner.gpu_ops import GpuOps
 from autopar.planner.model_flops import flops_by_module
 from autopar.planner.stacks import Stack, find_stacks, shortened
 from autopar.samples.example import Example
-from autopar.torch_private import pytree
+from autopar.torch_private import assume_equal, pytree
 
 _CPU = torch.device("cpu")
 _LARGER = 67
@@ -79,6 +79,9 @@ class _FixedCounts(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         if func in (torch.Tensor.tolist, torch.Tensor.item):
             return pytree.tree_map_only(torch.SymInt, int, result)
+        for size in result.shape if isinstance(result, torch.Tensor) else ():
+            if isinstance(size, torch.SymInt):
+                assume_equal(size, int(size))
         return result
 
 
