@@ -316,11 +316,6 @@ def returns_something(op: Any) -> bool:
     return bool(op._schema.returns)
 
 
-def assume_equal(size: torch.SymInt, value: int) -> None:
-    """Later shapes have `value` in the symbol's place."""
-    torch._check(size == value)
-
-
 def base_of(view: torch.Tensor) -> torch.Tensor | None:
     return view._base
 

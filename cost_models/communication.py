@@ -19,17 +19,22 @@ def sent_bytes(call: Collective, mesh: Mesh) -> sympy.Expr:
     return sympy.Rational((2 if call.kind == "all_reduce" else 1) * (ranks - 1), ranks) * call.nbytes
 
 
-def seconds(call: Collective, mesh: Mesh, cluster: Cluster) -> sympy.Expr:
+def _sent_share(call: Collective, ranks: int) -> float:
+    return (2 if call.kind == "all_reduce" else 1) * (ranks - 1) / ranks
+
+
+def seconds(call: Collective, mesh: Mesh, cluster: Cluster) -> float:
+    """For a call of a known size."""
     ranks, link = mesh.size(call.axis), cluster.link(mesh, call.axis)
     if ranks == 1 or call.nbytes == 0:
-        return sympy.Integer(0)
+        return 0.0
     if call.kind == "all_to_all":
         return _exchange_seconds(call, mesh, cluster)
     if call.root is None:
-        busiest = sent_bytes(call, mesh)
+        busiest = call.nbytes * _sent_share(call, ranks)
     else:
         # All of it passes through the root's link: once along a ring, or once per peer.
-        busiest = sympy.sympify(call.nbytes) * (ranks - 1 if pairs_up(call, mesh, cluster.backend) else 1)
+        busiest = call.nbytes * (ranks - 1 if pairs_up(call, mesh, cluster.backend) else 1)
     if cluster.backend == "nccl":
         stepping = _nccl_step_seconds(call, ranks, cluster.nodes(mesh, call.axis), cluster)
     else:
@@ -37,14 +42,14 @@ def seconds(call: Collective, mesh: Mesh, cluster: Cluster) -> sympy.Expr:
     return link.latency_seconds + stepping + busiest / link.bytes_per_second
 
 
-def _exchange_seconds(call: Collective, mesh: Mesh, cluster: Cluster) -> sympy.Expr:
+def _exchange_seconds(call: Collective, mesh: Mesh, cluster: Cluster) -> float:
     """Each rank sends each other its part directly. No ring adds up the node's network cards, so it has only its own."""
     ranks, nodes, link = mesh.size(call.axis), cluster.nodes(mesh, call.axis), cluster.link(mesh, call.axis)
     if nodes == 1:
-        return link.latency_seconds + link.hop_seconds + sent_bytes(call, mesh) / link.bytes_per_second
+        return link.latency_seconds + link.hop_seconds + call.nbytes * _sent_share(call, ranks) / link.bytes_per_second
     own_rate = cluster.between_nodes.bytes_per_second / cluster.devices_per_node
     slowest = max((1 - 1 / nodes) / own_rate, (1 / nodes - 1 / ranks) / cluster.within_node.bytes_per_second)
-    return link.latency_seconds + (nodes - 1) * link.hop_seconds + sympy.sympify(call.nbytes) * slowest
+    return link.latency_seconds + (nodes - 1) * link.hop_seconds + call.nbytes * slowest
 
 
 def _nccl_step_seconds(call: Collective, ranks: int, nodes: int, cluster: Cluster) -> float:

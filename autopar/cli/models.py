@@ -14,7 +14,7 @@ import psutil
 import torch
 from torch import nn
 
-from autopar.cli.images import has_vision_tower, with_image
+from autopar.cli.images import has_vision_tower, inputs_with_images
 from autopar.cli.presets import PRESETS, find_preset
 from autopar.errors import AutoparError
 from autopar.formats.model_config import read_config, usual_model_class
@@ -212,6 +212,7 @@ def _transformers_inputs(model: nn.Module, config: Any, batch_size: int, length:
     else:
         _check_length(model, length)
         inputs = {"input_ids": torch.randint(config.get_text_config().vocab_size, (batch_size, length))}
+    on_meta = next(model.parameters()).is_meta
     name, takes = type(model).__name__, inspect.signature(model.forward).parameters
     if name.endswith(("ForSequenceClassification", "ForImageClassification")) and config.num_labels > 1:
         inputs["labels"] = torch.randint(config.num_labels, (batch_size,))
@@ -219,6 +220,11 @@ def _transformers_inputs(model: nn.Module, config: Any, batch_size: int, length:
         inputs["labels"] = inputs["input_ids"].clone()
     if config.is_encoder_decoder and "input_ids" in inputs:
         inputs["decoder_input_ids"] = inputs["input_ids"].roll(1, 1)
-    elif "input_ids" in inputs and has_vision_tower(model) and (both := with_image(model, inputs)):
-        return WholeSamples(both)
+    elif (
+        "input_ids" in inputs
+        and has_vision_tower(model)
+        and on_meta
+        and (both := inputs_with_images(model, batch_size, length))
+    ):
+        return both
     return inputs

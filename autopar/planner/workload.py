@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
 from autopar.capture.call import Call, describe_call, split_example
 from autopar.capture.trace import describe_parameters, trace
@@ -22,7 +21,7 @@ from autopar.planner.gpu_ops import GpuOps
 from autopar.planner.model_flops import flops_by_module
 from autopar.planner.stacks import Stack, find_stacks, shortened
 from autopar.samples.example import Example
-from autopar.torch_private import assume_equal, pytree
+from autopar.torch_private import pytree
 
 _CPU = torch.device("cpu")
 _LARGER = 67
@@ -68,21 +67,12 @@ class GivenTrace:
         return False
 
 
-class WholeSamples(dict[str, torch.Tensor]):
-    """Inputs that are known to be independent samples, each with as many rows of every tensor as the others."""
+class WholeSamples(dict[str, Any]):
+    """Inputs that are known to be independent samples, and can be made for any number of them."""
 
-
-class _FixedCounts(TorchFunctionMode):
-    """Sizes that the model reads from its inputs, such as an image's, become plain numbers, which can be priced."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if func in (torch.Tensor.tolist, torch.Tensor.item):
-            return pytree.tree_map_only(torch.SymInt, int, result)
-        for size in result.shape if isinstance(result, torch.Tensor) else ():
-            if isinstance(size, torch.SymInt):
-                assume_equal(size, int(size))
-        return result
+    def __init__(self, make: Callable[[int], dict[str, Any]], samples: int) -> None:
+        super().__init__(make(samples))
+        self.make = make
 
 
 class Workload:
@@ -168,10 +158,9 @@ class Workload:
             for module, mode in modes:
                 module.training = mode
 
-    def _resized(self, tensor: torch.Tensor, present: int, samples: int) -> torch.Tensor:
+    @staticmethod
+    def _resized(tensor: torch.Tensor, present: int, samples: int) -> torch.Tensor:
         """The example's own values, for a model that branches on them: its samples are repeated in turn."""
-        if self.has_whole_samples:
-            return torch.cat([tensor[: len(tensor) // present]] * samples)
         if not tensor.ndim or len(tensor) != present:
             return tensor
         rows = torch.arange(samples, device=tensor.device) % present
@@ -192,12 +181,11 @@ class Workload:
     def _run(self, samples: int, dtype: torch.dtype | None) -> tuple[Trace, Call]:
         resized = partial(self._resized, present=self.samples, samples=samples)
         arguments = pytree.tree_map_only(torch.Tensor, resized, self._arguments)
+        if self.has_whole_samples:
+            arguments = (), self._example_inputs.make(samples)
         with torch.enable_grad():
             call = describe_call(self.model, *arguments)
-            with (
-                GpuOps() if self._on_gpu else nullcontext(),
-                _FixedCounts() if self.has_whole_samples else nullcontext(),
-            ):
+            with GpuOps() if self._on_gpu else nullcontext():
                 traced = trace(call, _CPU, autocast=dtype)
         if not traced.program.trains:
             raise AutoparError("No output of this model has a gradient, so there is no training step to plan.")

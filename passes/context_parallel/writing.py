@@ -55,6 +55,8 @@ class SequenceGraph(LocalGraph):
         else:
             args = (self.form(source, "partial"), self.place[1])
             value = self._step(source, aten.mul.Scalar, args, self.known(source, "partial"))
+            if facts(args[0]).phase == "backward" and args[0].op != "placeholder":
+                args[0].append(value)  # The sinks stand at the end, until when every gradient would stay whole.
         self.builder.clone(sink, lambda _: value)
 
     def _write_late_result(self, node: fx.Node) -> None:
