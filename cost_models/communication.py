@@ -35,6 +35,8 @@ def seconds(call: Collective, mesh: Mesh, cluster: Cluster) -> float:
     else:
         # All of it passes through the root's link: once along a ring, or once per peer.
         busiest = call.nbytes * (ranks - 1 if pairs_up(call, mesh, cluster.backend) else 1)
+        if cluster.backend == "gloo" and cluster.nodes(mesh, call.axis) == 1:
+            busiest /= 2  # Within a host the cores are the limit, and here each only sends or only receives.
     if cluster.backend == "nccl":
         stepping = _nccl_step_seconds(call, ranks, cluster.nodes(mesh, call.axis), cluster)
     else:

@@ -55,7 +55,24 @@ def seconds(cost: Work, device: Device, sizes: Sizes) -> float:
     if cost.product and device.multiprocessors and computing:
         slowdown = _attention_slowdown if cost.is_attention else _product_slowdown
         computing *= slowdown(*cost.product.at(sizes), device.multiprocessors)
+    elif cost.product and device.packing_bytes_per_second:
+        return device.op_seconds + _on_cpu(cost, cost.product, computing, device, sizes)
     return device.op_seconds + max(computing, moving)
+
+
+def _on_cpu(cost: Work, product: Product, computing: float, device: Device, sizes: Sizes) -> float:
+    """The same cores pack the operands and multiply them, so thin products are slow."""
+    matrices, rows, columns, _ = product.at(sizes)
+    if cost.is_attention:
+        return computing * (1 + cpu_attention_rows(rows) / columns)
+    # A grouped product is a loop that slices three tensors for each expert.
+    looping = matrices * (device.op_seconds + 3 * device.view_seconds) if product.shared else 0.0
+    return computing + looping + sizes(cost.moved_bytes) / device.packing_bytes_per_second
+
+
+def cpu_attention_rows(queries: int) -> int:
+    """How many queries torch's CPU kernel takes at a time."""
+    return min(queries, 256 if queries >= 768 else 64 if queries >= 192 else 32)
 
 
 def _last_wave(tiles: float, multiprocessors: int) -> float:

@@ -23,6 +23,8 @@ from autopar.ir.pipeline import Timetable
 from autopar.ir.program import Example, Program
 from autopar.ir.work import tile_rows
 
+_OPS_PER_PARAMETER = 12
+"""What guards, autograd, `.grad` and the optimizer's hooks cost a parameter, in small ops."""
 _ONE_BATCH = Timetable("1f1b", 1, 1, 1)
 
 
@@ -92,6 +94,11 @@ class CostModel:
         device = self.cluster.device
         host_seconds = kernels * device.launch_seconds + collectives * device.collective_launch_seconds
         return (device_seconds**3 + host_seconds**3) ** (1 / 3) - device_seconds if host_seconds else 0.0
+
+    def call_seconds(self, program: Program) -> float:
+        """The host's work around the graphs of one call. On a GPU it is hidden, or part of what a launch costs."""
+        device = self.cluster.device
+        return _OPS_PER_PARAMETER * len(program.parameters) * device.op_seconds if device.view_seconds else 0.0
 
     def state(self, program: Program) -> ModelState:
         """What the program's rank keeps on its device."""

@@ -61,6 +61,10 @@ class Device:
     """The data sheet's, without sparsity. 0 where there is none."""
     multiprocessors: int = 0
     """Of a GPU. A product that cannot keep all of them busy is slower."""
+    packing_bytes_per_second: float = 0.0
+    """How fast a CPU copies a product's operands into its kernel's layout. 0 where it was not measured."""
+    view_seconds: float = 0.0
+    """Of a CPU, whose cores also run the Python: the cost of making a view."""
     launch_seconds: float = 0.0
     """The host's time per kernel, which it spends while a GPU runs earlier ones. The next one is per collective."""
     collective_launch_seconds: float = 0.0

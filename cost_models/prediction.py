@@ -1,5 +1,6 @@
 """The time and the peak memory of a training step. The planner, `explain()`, the dumps and the report all ask here."""
 
+import operator
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from functools import cached_property
 from operator import attrgetter
 
 import numpy as np
+from torch import fx
 
 from autopar.cost_models import communication, offload
 from autopar.cost_models.constants import LIKELY_RANGE
@@ -39,7 +41,8 @@ class StageCost:
     @cached_property
     def kernel_seconds(self) -> np.ndarray:
         """Per position."""
-        return np.array([self.costs.node_seconds(node) for node in self._nodes])
+        view_seconds = self.costs.cluster.device.view_seconds
+        return np.array([view_seconds * _is_called_view(node) or self.costs.node_seconds(node) for node in self._nodes])
 
     @cached_property
     def _in_phase(self) -> dict[Phase, np.ndarray]:
@@ -60,6 +63,8 @@ class StageCost:
             if kernels := counts[is_kernel].sum():
                 busy = (self.kernel_seconds * counts)[is_kernel].sum() + self.total(inline)
                 starved[is_kernel] = self.costs.starved_seconds(busy, kernels, counts[launched].sum()) / kernels
+                if phase == "forward":
+                    starved[is_kernel] += self.costs.call_seconds(self.program) / kernels
         return starved
 
     @cached_property
@@ -97,7 +102,8 @@ class StageCost:
             yield now - done
             done = now
             if position in awaited:
-                yield Wait((awaited[position], repetition))
+                # What a repeated block waits for may have been started once, before all of them.
+                yield Wait((awaited[position], min(repetition, int(unrolling.counts[awaited[position]]) - 1)))
                 continue
             yield Start((position, repetition), *self.transfers[position])
             if phase in ("finish", "update") and position not in self.calls:
@@ -228,6 +234,10 @@ class Prediction:
         if blind := Counter(ops.name_of(node) for node in nodes if op_table.is_priced_blindly(node)):
             lines.append(f"priced by their bytes alone, since their FLOPs are unknown: {', '.join(sorted(blind))}")
         return "\n".join(lines)
+
+
+def _is_called_view(node: fx.Node) -> bool:
+    return ops.is_view(node) and node.target is not operator.getitem
 
 
 def stage_cost(program: Program, costs: CostModel) -> StageCost:

@@ -12,6 +12,7 @@ from functools import reduce
 import torch
 from torch import fx
 
+from autopar.cost_models.compute import cpu_attention_rows
 from autopar.cost_models.hardware import Cluster
 from autopar.cost_models.sizes import Sizes
 from autopar.ir import ops
@@ -121,7 +122,7 @@ def _attention(call: _Call) -> int:
     is_backward = ops.name_of(call.node).endswith("backward")
     query, key = (call.tensor(ops.argument(call.node, name)) for name in ("query", "key"))
     length, width = query.shape[-2:]
-    rows = min(length, 256 if length >= 768 else 64 if length >= 192 else 32)
+    rows = cpu_attention_rows(length)
     tiles = rows * min(key.shape[-2], 512) * (2 if is_backward else 1)
     per_thread = (tiles + rows * (width + 2)) * query.wide_itemsize
     if query.dtype.itemsize >= 4:

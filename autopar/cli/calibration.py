@@ -8,11 +8,14 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch.nn.functional import scaled_dot_product_attention as sdpa
 
-from autopar.cost_models.hardware import Cluster, Link, this_host
+from autopar.cost_models.compute import cpu_attention_rows
+from autopar.cost_models.hardware import Cluster, Device, Link, this_host
 from autopar.errors import AutoparError
 from autopar.ir.mesh import Axis, Mesh
 from autopar.runtime.comm.joining import count_local_ranks, joined_world
@@ -75,20 +78,7 @@ def measure(progress: Progress, seconds: float, device: torch.device | None = No
     cluster = min(hosts, key=lambda each: each.device.memory_bytes)
     bench, tell = _Bench(world, seconds), progress if world.rank == 0 else lambda _: None
 
-    flops = []
-    for dtype in (_narrow_dtype(world.device), torch.float32, torch.float64):
-        tell(f"Timing matrix products in {str(dtype).removeprefix('torch.')}")
-        flops.append(bench.flops(dtype))
-    tell("Timing memory and small ops")
-    measured = replace(
-        cluster.device,
-        flops_16=flops[0],
-        flops_32=flops[1],
-        flops_64=flops[2],
-        memory_bytes_per_second=bench.memory_bytes_per_second(),
-        op_seconds=bench.op_seconds(),
-    )
-    cluster = replace(cluster, device=measured)
+    cluster = replace(cluster, device=_measured(cluster.device, bench, tell))
     if per_node > 1:
         tell("Timing collectives within a node")
         cluster = replace(cluster, within_node=bench.link("shard", cluster.within_node))
@@ -98,6 +88,49 @@ def measure(progress: Progress, seconds: float, device: torch.device | None = No
         # Each local rank ran a ring of its own through the node's link.
         cluster = replace(cluster, between_nodes=replace(ring, bytes_per_second=ring.bytes_per_second * per_node))
     return cluster
+
+
+def _measured(typical: Device, bench: "_Bench", tell: Progress) -> Device:
+    narrow, products = _narrow_dtype(bench.device), {}
+    for dtype in (narrow, torch.float32, torch.float64):
+        tell(f"Timing matrix products in {str(dtype).removeprefix('torch.')}")
+        products[dtype] = bench.square_layer(dtype)
+    per_byte = _packing_seconds(products[torch.float32], bench.thin_layer()) if bench.is_cpu else 0.0
+    rates = {
+        dtype: each.flops / max(each.seconds - each.nbytes * per_byte, each.seconds / 2)
+        for dtype, each in products.items()
+    }
+    tell("Timing attention, memory and small ops")
+    dtype = torch.float32 if bench.is_cpu else narrow
+    device = replace(
+        typical,
+        flops_16=rates[narrow],
+        flops_32=rates[torch.float32],
+        flops_64=rates[torch.float64],
+        product_efficiency=1.0,
+        attention_efficiency=min(10.0, max(0.001, bench.attention_flops(dtype) / rates[dtype])),
+        memory_bytes_per_second=bench.memory_bytes_per_second(),
+    )
+    if not bench.is_cpu:
+        # Small ops time the host, and a launch in training costs it at least that.
+        return replace(device, launch_seconds=max(typical.launch_seconds, bench.op_seconds()))
+    packing = 1 / max(per_byte, 1 / device.memory_bytes_per_second)
+    return replace(
+        device, packing_bytes_per_second=packing, op_seconds=bench.op_seconds(), view_seconds=bench.view_seconds()
+    )
+
+
+class _Timed(NamedTuple):
+    flops: float
+    nbytes: float
+    seconds: float
+
+
+def _packing_seconds(square: _Timed, thin: _Timed) -> float:
+    """Per byte, if each of the two takes so much per FLOP and so much per byte."""
+    extra = thin.seconds / thin.flops - square.seconds / square.flops
+    denser = thin.nbytes / thin.flops - square.nbytes / square.flops
+    return max(0.0, extra / denser) if denser > 0 else 0.0
 
 
 def _narrow_dtype(device: torch.device) -> torch.dtype:
@@ -110,7 +143,7 @@ class _Bench:
 
     def __init__(self, world: World, seconds: float) -> None:
         self._world, self._round_seconds = world, seconds / _ROUNDS
-        self._is_cpu = world.device.type == "cpu"
+        self.device, self.is_cpu = world.device, world.device.type == "cpu"
 
     def _ones(self, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         return torch.ones(shape, dtype=dtype, device=self._world.device)
@@ -141,26 +174,49 @@ class _Bench:
             size *= 2
         return size
 
-    def flops(self, dtype: torch.dtype) -> float:
+    def _layer(self, rows: int, inputs: int, outputs: int, dtype: torch.dtype) -> Callable[[], object]:
         """The three products of a linear layer: forward, and the gradients of its input and its weight."""
+        # Random values, since a GPU draws less power on constants and clocks higher.
+        x, weight, gradient = (
+            self._ones(*shape, dtype=dtype).normal_() for shape in ((rows, inputs), (outputs, inputs), (rows, outputs))
+        )
+        return lambda: (x @ weight.T, gradient @ weight, gradient.T @ x)
 
-        def layer(width: int) -> Callable[[], object]:
-            # Random values, since a GPU draws less power on constants and clocks higher.
-            inputs, weight, gradient = (
-                self._ones(rows, columns, dtype=dtype).normal_()
-                for rows, columns in ((width, width), (3 * width, width), (width, 3 * width))
-            )
-            return lambda: (inputs @ weight.T, gradient @ weight, gradient.T @ inputs)
+    def _timed_layer(self, rows: int, inputs: int, outputs: int, dtype: torch.dtype) -> _Timed:
+        numel = rows * inputs + inputs * outputs + rows * outputs
+        seconds = self._time(self._layer(rows, inputs, outputs, dtype))
+        return _Timed(3 * 2 * rows * inputs * outputs, 3 * numel * dtype.itemsize, seconds)
 
-        width = self._grow(layer, 32, 512, 8) if self._is_cpu else self._grow(layer, 1024, 4096, 8)
-        return 3 * 2 * 3 * width**3 / self._time(layer(width))
+    def square_layer(self, dtype: torch.dtype) -> _Timed:
+        limits = (32, 512) if self.is_cpu else (1024, 8192)
+        width = self._grow(lambda width: self._layer(width, width, 3 * width, dtype), *limits, 8)
+        return self._timed_layer(width, width, 3 * width, dtype)
+
+    def thin_layer(self) -> _Timed:
+        """With a weight too large for the caches, as a whole model's are."""
+        inputs = self._grow(lambda inputs: self._layer(32, inputs, 4096, torch.float32), 128, 2048, 2)
+        return self._timed_layer(32, inputs, 4096, torch.float32)
+
+    def attention_flops(self, dtype: torch.dtype) -> float:
+        """Of causal attention and its backward, counted as the cost model counts them."""
+        heads, width = (2, 64) if self.is_cpu else (64, 128)
+
+        def attention(length: int) -> Callable[[], object]:
+            inputs = [self._ones(1, heads, length, width, dtype=dtype).normal_().requires_grad_() for _ in range(3)]
+            return lambda: torch.autograd.grad(sdpa(*inputs, is_causal=True), inputs, inputs[0].detach())
+
+        with torch.enable_grad():
+            length = self._grow(attention, 128, 2048 if self.is_cpu else 8192, 4)
+            seconds = self._time(attention(length))
+        diagonal = cpu_attention_rows(length) if self.is_cpu else 0
+        return 7 * heads * length * (length + diagonal) * width / seconds
 
     def memory_bytes_per_second(self) -> float:
         def addition(nbytes: int) -> Callable[[], object]:
             left, right, result = (self._ones(nbytes // 4) for _ in range(3))
             return lambda: torch.add(left, right, out=result)
 
-        nbytes = self._grow(addition, 4 * _MIB, (64 if self._is_cpu else 256) * _MIB, 2)
+        nbytes = self._grow(addition, 4 * _MIB, (64 if self.is_cpu else 256) * _MIB, 2)
         return 3 * nbytes / self._time(addition(nbytes))
 
     def op_seconds(self) -> float:
@@ -173,6 +229,10 @@ class _Bench:
 
         return self._time(ops) / 4
 
+    def view_seconds(self) -> float:
+        aten, small = torch.ops.aten, self._ones(8, 8)
+        return self._time(lambda: aten.t.default(aten.view.default(small, [4, 16]))) / 2
+
     def link(self, axis: Axis, typical: Link) -> Link:
         """From a gather and a reduction, small and large, lowered as in training."""
         world, ranks = self._world, self._world.mesh.size(axis)
@@ -183,7 +243,7 @@ class _Bench:
             return lambda: [start(flat).wait(world) for start in starts]
 
         small = self._time(exchange(64)) / 2
-        share_bytes = self._grow(exchange, _MIB // 4, (16 if self._is_cpu else 256) * _MIB // ranks, 2)
+        share_bytes = self._grow(exchange, _MIB // 4, (16 if self.is_cpu else 256) * _MIB // ranks, 2)
         large = self._time(exchange(share_bytes)) / 2
         # One group size cannot tell the cost per collective from that per hop, so they keep their typical ratio.
         scale = small / (typical.latency_seconds + (ranks - 1) * typical.hop_seconds)

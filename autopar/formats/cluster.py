@@ -74,7 +74,7 @@ class _Key:
     reached: float | None = None
     """The share of a data sheet's figure that kernels and NCCL reach, as in the presets."""
     is_optional: bool = False
-    """Whether it is left out of a written file where it is 0, as on a CPU."""
+    """Whether it is left out of a written file where it is 0, which stands for none."""
 
 
 def _write_bandwidth(rate: float) -> str:
@@ -106,6 +106,8 @@ _DEVICE_KEYS = {
     "multiprocessors": _Key("multiprocessors", Entry.whole, int, is_optional=True),
     "launch_overhead": _Key("launch_seconds", _seconds, _write_seconds, is_optional=True),
     "op_overhead": _Key("op_seconds", _seconds, _write_seconds),
+    "view_overhead": _Key("view_seconds", _seconds, _write_seconds, is_optional=True),
+    "packing_bandwidth": _Key("packing_bytes_per_second", _bandwidth, _write_bandwidth, is_optional=True),
     "threads": _Key("threads", Entry.whole, int),
     "host_bandwidth": _Key("host_bytes_per_second", _bandwidth, _write_bandwidth, LINK_SHARE),
     "host_memory": _Key("host_memory_bytes", _host_memory, lambda count: f"{count / 2**30:.6g} GiB"),
