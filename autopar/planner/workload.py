@@ -178,19 +178,21 @@ class Workload:
             self._traces[key] = traced or self._trace(samples, dtype, True)
         return self._traces[key]
 
-    def _run(self, samples: int, dtype: torch.dtype | None) -> tuple[Trace, Call]:
-        resized = partial(self._resized, present=self.samples, samples=samples)
-        arguments = pytree.tree_map_only(torch.Tensor, resized, self._arguments)
+    def _call(self, samples: int) -> Call:
         if self.has_whole_samples:
-            arguments = (), self._example_inputs.make(samples)
+            return describe_call(self.model, (), self._example_inputs.make(samples))
+        resized = partial(self._resized, present=self.samples, samples=samples)
+        return describe_call(self.model, *pytree.tree_map_only(torch.Tensor, resized, self._arguments))
+
+    def _run(self, samples: int, dtype: torch.dtype | None) -> tuple[Trace, Call]:
         with torch.enable_grad():
-            call = describe_call(self.model, *arguments)
+            call = self._call(samples)
             with GpuOps() if self._on_gpu else nullcontext():
                 traced = trace(call, _CPU, autocast=dtype)
         if not traced.program.trains:
             raise AutoparError("No output of this model has a gradient, so there is no training step to plan.")
         is_symbolic = _has_any_batch(traced.program) and not self.has_whole_samples
-        example = Example(traced, describe_call(self.model, *self._arguments) if is_symbolic else call, _CPU)
+        example = Example(traced, self._call(self.samples) if is_symbolic else call, _CPU)
         return replace(traced, program=replace(traced.program, example=example)), call
 
 

@@ -10,7 +10,7 @@ from torch import fx
 from autopar.capture.call import Call
 from autopar.capture.traced import Trace
 from autopar.ir import ops
-from autopar.ir.facts import COUNTED, as_counted
+from autopar.ir.facts import COUNTED, as_counted, facts
 from autopar.ir.program import Program
 from autopar.kernels import masks
 from autopar.samples.values import Values
@@ -21,6 +21,11 @@ _SAMPLED_QUERIES, _SAMPLED_SAMPLES = 64, 8
 class _Values(Values):
     def __call__(self, argument: Any) -> Any:
         return super().__call__(as_counted(argument) if isinstance(argument, sympy.Basic) else argument)
+
+    def _compute(self, node: fx.Node) -> Any:
+        if (origin := facts(node).origin) and origin.kind != "tensor":
+            raise LookupError(node.name)
+        return super()._compute(node)
 
 
 class Example:
