@@ -71,9 +71,9 @@ def _nccl_step_seconds(call: Collective, ranks: int, nodes: int, cluster: Cluste
 def sharing(mesh: Mesh, cluster: Cluster) -> Sharing:
     """Two axes that together ask more of a node's links, or of its network, than there is slow each other down."""
     axes = [axis for axis in get_args(Axis) if mesh.size(axis) > 1]
-    stolen: dict[Hashable, float] = dict.fromkeys(axes, cluster.device.stolen_share)
+    stolen: dict[Hashable, float] = dict.fromkeys(axes, cluster.stolen_share)
     if cluster.backend == "gloo":
-        return Sharing(stolen | {"offload": cluster.device.stolen_share}, {})
+        return Sharing(stolen | {"offload": cluster.stolen_share}, {})
 
     def loads(axis: Axis) -> tuple[float, float]:
         nodes = cluster.nodes(mesh, axis)

@@ -68,8 +68,8 @@ class Device:
     launch_seconds: float = 0.0
     """The host's time per kernel, which it spends while a GPU runs earlier ones. The next one is per collective."""
     collective_launch_seconds: float = 0.0
-    stolen_share: float = 0.5
-    """Of a collective's time, what it takes from compute. Gloo moves bytes with the cores that compute."""
+    stolen_share: float = 0.0
+    """Of a collective's time, what it takes from a GPU's kernels."""
     rank_spread: float = 0.0
     """The standard deviation of the devices' speeds, as a share."""
     host_bytes_per_second: float = 20e9
@@ -139,6 +139,11 @@ class Cluster:
     def usable_bytes(self) -> int:
         """Under plain data parallelism."""
         return self.room_bytes(self.devices > 1)
+
+    @property
+    def stolen_share(self) -> float:
+        """Gloo moves bytes with the cores that compute."""
+        return 0.5 if self.backend == "gloo" else self.device.stolen_share
 
     @property
     def straggling(self) -> float:
@@ -257,7 +262,8 @@ def _from_file(file: ClusterFile) -> Cluster:
         # A bandwidth stays as it is here only if no collective uses that link.
         flops = file.device["flops_16"]
         device = Device("custom", 0, 0.0, flops, flops / 16, flops / 32)
-        if settings.get("backend") != "gloo":
+        # Measured rates are taken as they are, unless the file describes the GPU too.
+        if settings.get("backend") != "gloo" and (not file.is_measured or "multiprocessors" in file.device):
             nearest = min(_PRESETS.values(), key=lambda each: abs(math.log(each.device.flops_16 / flops))).device
             device = replace(
                 _at_rate(nearest, flops, file.is_measured),

@@ -144,7 +144,7 @@ class Totals:
         computing = self.on(mesh, lambda totals: totals.computing_seconds(phase, costs))
         talking = sum(count * costs.collective_seconds(call, program) for call, count in calls.items())
         starved = costs.starved_seconds(computing + talking, kernels.total(), calls.total())
-        hidden = min(talking * (1 - cluster.device.stolen_share), computing / 2) if phase == "backward" else 0.0
+        hidden = min(talking * (1 - cluster.stolen_share), computing / 2) if phase == "backward" else 0.0
         return (computing + starved) * (1 + cluster.straggling) + talking - hidden
 
 
@@ -201,7 +201,7 @@ class Load:
             reducing += state.gradients * per_byte
             summing += 2 * state.gradients / shards * _ring_seconds(mesh, cluster, "replica")
             updating += (3 * state.gradients + 2 * state.optimizer) / shards / cluster.device.memory_bytes_per_second
-        stolen = cluster.device.stolen_share
+        stolen = cluster.stolen_share
         forward = max(self.forward_seconds + stolen * gather, gather)
         every = max(self.backward_seconds + stolen * (gather + reducing), gather + reducing)
         last = max(every + stolen * summing, summing)

@@ -4,6 +4,7 @@ import pytest
 from typer.testing import CliRunner
 
 from autopar.cli import app
+from tests.report.test_pages import Page
 
 FACTORY = """
 import torch
@@ -64,6 +65,8 @@ def test_dump_writes_any_rank_of_any_cluster(run, tmp_path):
         (["--recompute", "ful"], {}, "Did you mean 'full'"),
         (["--memory-budget", "-5GB"], {}, "not a size"),
         (["--memory-budget", "900GB"], {}, "smaller --memory-budget"),
+        (["--tokens", "many"], {}, "as 300B"),
+        (["--price", "-2"], {}, "positive amount"),
         (["--overrides", "{"], {}, "not JSON"),
         ([], {"model": "missing.json"}, "no file"),
     ],
@@ -101,3 +104,33 @@ def test_commands_handle_a_pipeline(run, tmp_path):
     assert result.exit_code == 0 and " 2x2 " in result.stdout and "of bubble" in (tmp_path / "report.html").read_text()
     result = run("dump", "--plan", tmp_path / "plan.json", "--rank", 1, "-o", tmp_path / "out")
     assert result.exit_code == 0 and list((tmp_path / "out").glob("*pipeline_split.txt"))
+
+
+def test_a_run_gets_its_days_and_cost_and_the_page_shows_the_figures_of_the_table(run, tmp_path):
+    flags = ("--global-batch", 4, "--zero", 1, "--recompute", "none", "--tokens", "1.5B", "--price", "$2.50")
+    (plan,) = json.loads(run("estimate", *flags, "--json").stdout)["plans"]
+    seconds = 1.5e9 / (4 * 64) * plan["step_seconds"]
+    assert (plan["days"], plan["cost"]) == pytest.approx((seconds / 86400, 2 * 2.5 * seconds / 3600))
+    assert plan["likely_seconds"][0] < plan["step_seconds"] < plan["likely_seconds"][1]
+    assert plan["tokens_per_second_per_gpu"] == pytest.approx(plan["tokens_per_second"] / 2)
+    lines = run("estimate", *flags, "--html", tmp_path / "report.html").stdout.splitlines()
+    page, row = Page(tmp_path / "report.html").text, next(each for each in lines if each.startswith("1 "))
+    assert f"{plan['mfu']:.1%}" in row and row.replace(" ", "") in page.replace(" ", "")
+    assert [each[:4] for each in lines if each and each in page][-4:] == ["Step", "Peak", "Run:", "Cost"]
+
+
+@pytest.mark.wide
+def test_lora_trains_few_parameters_and_keeps_the_others_in_16_bits(run):
+    full, adapted = (
+        json.loads(run("estimate", "--zero", 0, "--recompute", "none", "--json", *flags).stdout)["plans"][0]
+        for flags in ((), ("--lora", 2))
+    )
+    assert adapted["memory_bytes"]["optimizer"] < full["memory_bytes"]["optimizer"] / 5
+    assert adapted["memory_bytes"]["weights"] < full["memory_bytes"]["weights"] / 2
+
+
+def test_a_failure_inside_the_planner_gets_one_line(run, monkeypatch):
+    monkeypatch.delenv("AUTOPAR_TRACEBACK", raising=False)
+    monkeypatch.setattr("autopar.cli.planning.search", lambda *_: {}["no such\nkey"])
+    result = run("plan", "--global-batch", 8)
+    assert result.exit_code == 2 and "cannot be planned. KeyError" in result.stderr and result.stderr.count("\n") == 1

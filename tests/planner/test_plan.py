@@ -165,7 +165,7 @@ def test_formulas_follow_a_peak_that_moves_as_the_batch_grows():
     assert at(largest).fits and not at(largest + largest // 20).fits
 
 
-def test_blocks_that_hide_buffers_or_settings_are_not_shortened():
+def test_blocks_that_hide_buffers_or_all_differ_are_not_shortened():
     def stacks(change):
         model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(6)))
         for index, block in enumerate(model):
@@ -173,7 +173,7 @@ def test_blocks_that_hide_buffers_or_settings_are_not_shortened():
         return find_stacks(model)
 
     assert stacks(lambda block, index: vars(block).update(index=index, rate=index / 10))
-    assert not stacks(lambda block, index: vars(block).update(window=128 if index % 2 else None))
+    assert not stacks(lambda block, index: vars(block).update(window=2**index))
     assert not stacks(lambda block, index: block.register_buffer("mask", torch.empty(512, 512)))
 
 

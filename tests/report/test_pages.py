@@ -13,10 +13,11 @@ from autopar.ir.listing import format_bytes
 from autopar.planner.estimator import Estimate
 from autopar.report.drawing import heaviest_per_column
 from autopar.report.explanation import Explanation
-from autopar.report.figures import Run
+from autopar.report.figures import Run, columns, verdict
 from autopar.report.pages import write_dumps, write_plan_report
 from autopar.report.step import drawn_step
 from tests.passes.programs import resolved, traced
+from tests.support.marks import sweep
 
 NAME = '<img src=x onerror="f()">&amp;'
 
@@ -92,7 +93,7 @@ def test_charts_of_a_program_agree_with_its_prediction() -> None:
     peak = np.argmax(sum(step.memory_bytes.values()))
     assert {kind: each[peak] for kind, each in step.memory_bytes.items()} == prediction.memory_bytes
     assert np.sum(list(step.lanes.compute.values())) == pytest.approx(
-        prediction.compute_seconds + prediction.optimizer_seconds
+        prediction.compute_seconds + prediction.optimizer_seconds + prediction.host_seconds
     )
     assert np.sum(list(step.lanes.collectives.values())) == pytest.approx(
         sum(each.communication_seconds for each in prediction.heaviest.timelines.values())
@@ -116,8 +117,11 @@ def test_a_plan_over_its_budget_says_so(tmp_path: Path) -> None:
     assert f"{format_bytes(first.peak_bytes)}, 1.0 MiB over the budget" in Page(tmp_path / "report.html").text
 
 
+@pytest.mark.wide
 def test_a_deep_model_on_many_ranks_makes_a_small_page(tmp_path: Path) -> None:
-    write_plan_report(tmp_path / "report.html", "Blocks", [estimated(80, 1024, 3)] * 20, Run())
+    write_plan_report(
+        tmp_path / "report.html", "Blocks", [replace(estimated(80, 1024, 3), outcomes=compiled().outcomes)] * 20, Run()
+    )
     assert (tmp_path / "report.html").stat().st_size < 100_000
 
 
@@ -125,3 +129,29 @@ def test_downsampling_keeps_the_peak() -> None:
     totals = np.ones(10_000)
     totals[4321] = 2
     assert 4321 in heaviest_per_column(totals, 100)
+
+
+def test_plans_that_cannot_be_told_apart_are_ties_and_a_nearly_full_device_is_tight() -> None:
+    first = estimated(6, 4, 2)
+
+    def slower(factor: float) -> Estimate:
+        return replace(first, prediction=replace(first.prediction, step_seconds=factor * first.step_seconds))
+
+    assert columns([first, slower(1.02), slower(1.2)], Run())["note"] == ["tie", "tie", ""]
+    assert "note" not in columns([first, slower(1.2)], Run())
+    devices = (replace(first.cluster.device, memory_bytes=int(first.peak_bytes * each)) for each in (1.2, 1.3, 1.5))
+    verdicts = [verdict(replace(first, cluster=replace(first.cluster, device=each))) for each in devices]
+    assert verdicts == ["does not fit", "fits, but it is tight", "fits"]
+
+
+@pytest.mark.parametrize("schedule", sweep(["interleaved", "zero_bubble"], ["zero_bubble"]))
+def test_the_page_of_a_pipeline_has_every_stage_and_the_passes_of_that_plan(tmp_path: Path, schedule: str) -> None:
+    with torch.device("meta"):
+        model = Blocks(8, 64, NAME)
+    strategy = {"pp": 4, "micro_batches": 8, "schedule": schedule, "recompute": "none"}
+    found = autopar.estimate(model, strategy, {"x": torch.ones(8, 64)}, cluster="4xa100")._estimate
+    write_plan_report(tmp_path / "report.html", NAME, [found], Run())
+    page, stages = Page(tmp_path / "report.html"), len(found.prediction.stages)
+    assert all(f"pp rank {rank}" in page.text for rank in range(4)) and not page.all("img")
+    assert len(page.all("tr")) == 2 + 1 + stages and f"{NAME}.7" in page.text
+    assert found.outcomes[-1].program is found.prediction.heaviest.profile.source and "pp 4 x" in page.text
