@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from autopar.cost_models.model_state import model_state
 from autopar.cost_models.prediction import Prediction
 from autopar.errors import AutoparError
 from autopar.ir.program import Program
@@ -39,14 +40,17 @@ class Expectation:
 
     @property
     def memory_bytes(self) -> dict[str, int]:
-        profile = self.prediction.heaviest.profile
-        saved = profile.saved_bytes(profile.lifetimes(profile.costs.accumulating).storages)
-        return {
-            "weights": profile.state.weight_bytes,
-            "gradients": profile.state.gradient_bytes,
-            "optimizer": (profile.state.optimizer_bytes + profile.state.counter_bytes) * self.has_optimizer,
-            "saved activations": profile.costs.sizes(saved) * profile.in_flight,
-        }
+        """Each kind's largest on any rank."""
+        found: list[tuple[int, int, int, int]] = []
+        for stage in {self.prediction.heaviest, *self.prediction.stages}:
+            profile, costs, mesh = stage.profile, stage.costs, self.resolution.mesh
+            saved = costs.sizes(profile.saved_bytes(profile.lifetimes(costs.accumulating).storages)) * profile.in_flight
+            for rank in self.resolution.suspects(0):
+                state = model_state(stage.program, costs.optimizer, mesh.index("shard", rank))
+                optimizer_bytes = (state.optimizer_bytes + state.counter_bytes) * self.has_optimizer
+                found.append((state.weight_bytes, state.gradient_bytes, optimizer_bytes, saved))
+        kinds = ("weights", "gradients", "optimizer", "saved activations")
+        return dict(zip(kinds, map(max, zip(*found, strict=True)), strict=True))
 
     @cached_property
     def ideal_seconds(self) -> float:

@@ -43,7 +43,7 @@ def profiled(engine: Engine) -> Iterator["Report"]:
 class Report:
     """Measured steps beside their prediction. It is ready on every rank once the block has ended.
 
-    Times are the mean step's on the slowest rank, and memory is the fullest rank's. Reading it talks to no other rank.
+    Times are the mean step's on the slowest rank. Reading it talks to no other rank.
     """
 
     def __init__(self) -> None:
@@ -117,9 +117,10 @@ class Report:
 
     @property
     def memory_bytes(self) -> dict[str, int]:
-        """Each kind at its largest, and on a GPU the allocator's `"peak"`."""
-        fullest = max(self._ranks, key=lambda each: each.peak_bytes or sum(each.memory_bytes.values()))
-        return dict(fullest.memory_bytes) | ({} if fullest.peak_bytes is None else {"peak": fullest.peak_bytes})
+        """Each kind's largest on any rank, and on GPUs the allocator's `"peak"`."""
+        kinds = {kind: max(each.memory_bytes[kind] for each in self._ranks) for kind in self._ranks[0].memory_bytes}
+        peaks = [each.peak_bytes for each in self._ranks if each.peak_bytes is not None]
+        return kinds | ({"peak": max(peaks)} if peaks else {})
 
     @cached_property
     def advice(self) -> list[str]:

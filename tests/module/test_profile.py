@@ -48,7 +48,7 @@ def test_all_ranks_report_one_step_with_the_tokens_and_the_memory_that_were_plan
     seconds, tokens_of_a_replica, memory, planned = first
     assert first[:3] == second[:3] and all(each > 0 for each in seconds.values())
     assert tokens_of_a_replica == pytest.approx(4 * 16)
-    assert memory == pytest.approx(planned, rel=0.25 if name == "pipeline" else 0.1)
+    assert memory == pytest.approx(planned, rel=0.1)
 
 
 def with_a_late_rank(path):
