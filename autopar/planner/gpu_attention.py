@@ -24,8 +24,9 @@ def gpu_attention(
     if key.shape[1] != query.shape[1]:
         key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (key, value))
     if attn_mask is not None:
-        bias = torch.where(attn_mask, 0.0, -torch.inf) if attn_mask.dtype is torch.bool else attn_mask
-        attn_mask = _padded(bias.to(dtype)).expand(*query.shape[:3], key.shape[2])
+        if attn_mask.dtype is torch.bool:
+            attn_mask = torch.where(attn_mask, *(torch.scalar_tensor(each, dtype=dtype) for each in (0.0, -torch.inf)))
+        attn_mask = _padded(attn_mask.to(dtype)).expand(*query.shape[:3], key.shape[2])
     return aten._scaled_dot_product_efficient_attention(
         query, key, value, attn_mask, True, dropout_p, is_causal, scale=scale
     )[0]
