@@ -46,7 +46,7 @@ svg path { fill: var(--colour); }
 .weights, .forward { --colour: var(--blue); }
 .optimizer, .backward { --colour: var(--sky); }
 .gradients, .update { --colour: var(--green); }
-.activations { --colour: var(--amber); }
+.activations, .returning { --colour: var(--amber); }
 .communication { --colour: var(--violet); }
 .scratch { --colour: var(--faint); }
 .later { opacity: 0.6; }

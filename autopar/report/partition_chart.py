@@ -42,7 +42,7 @@ def partition_chart(step: Step) -> Markup:
             f"{format_bytes(totals.max())}; the mean is {format_bytes(totals.mean())} and the lightest has "
             f"{format_bytes(totals.min())}."
         )
-    if mesh.size("shard") > 1 and (groups := mesh.size("replica") * mesh.size("tp")) > 1:
+    if mesh.size("shard") > 1 and (groups := mesh.world_size // mesh.size("shard")) > 1:
         sentences.append(f"The {mesh.world_size:,} ranks form {groups:,} such groups.")
     if len(shown) < mesh.size("shard"):
         sentences.append(f"A bar is the heaviest of up to {-(-mesh.size('shard') // len(shown))} neighbours.")

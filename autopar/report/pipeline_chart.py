@@ -13,7 +13,7 @@ from autopar.report.markup import Markup, caption, join, number, table, tag
 from autopar.report.memory_chart import memory_bar
 
 _MOST_TASKS = 4000
-_STYLES = {"forward": "forward", "backward": "backward", "update": "the weights' gradients, put off"}
+_STYLES = {"forward": "forward", "returning": "backward", "update": "the weights' gradients, put off"}
 _HEADER = ("stage", "rank", "modules", "forward", "backward", "in flight", "peak", "memory by kind")
 
 
@@ -42,7 +42,7 @@ def _timetable(prediction: Prediction) -> Markup:
     for task, (start, stop) in times.items():
         turn, rank = divmod(task.stage, whole.ranks)
         width = (stop - start) * scale
-        style = ("update" if task.is_late else "backward" if task.is_backward else "forward") + " later" * (turn % 2)
+        style = ("update" if task.is_late else "returning" if task.is_backward else "forward") + " later" * (turn % 2)
         left, top, drawn = number(LEFT + start * scale), rank * pitch + 2, number(width - min(0.8, width / 5))
         paths[style].append(f"M{left} {top}h{drawn}v{pitch - 4}h-{drawn}Z")
     parts = []

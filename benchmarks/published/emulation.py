@@ -133,6 +133,15 @@ def repriced(prediction: Prediction, cluster: Cluster) -> Prediction:
     return predict([[stages[each]] for each in prediction.stages])
 
 
+def with_fused_pointwise(prediction: Prediction) -> Prediction:
+    """Any prediction, if each pointwise op ran inside the memory-bound kernels that read it."""
+    ours = prediction.heaviest.costs
+    arguments = (ours.cluster, ours.optimizer, ours.hints, ours.accumulating, ours.timetable)
+    costs = _Costs(ExecutionProfile(fuses_pointwise=True), *arguments)
+    stages = {each: StageCost(Profile(each.program, costs)) for each in set(prediction.stages)}
+    return predict([[stages[each]] for each in prediction.stages])
+
+
 class _Memory(Profile):
     def __init__(self, program: Program, costs: CostModel, software: ExecutionProfile) -> None:
         super().__init__(program, costs)

@@ -3,7 +3,8 @@
 python -m benchmarks.published.recent
 
 They are from NVIDIA NeMo Automodel's docs/performance-summary.mdx: H100s, bf16, FSDP2, Transformer Engine and even
-routing. What is priced is autopar's own program for the stock transformers model, under the published degrees.
+routing. The stock transformers model is priced as near to that software as it goes: under the published degrees, with
+weights, gradients and optimizer state in bf16, and with pointwise ops fused.
 """
 
 import gc
@@ -12,13 +13,13 @@ import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
-
 from autopar.cli.models import load_model, with_adapters
 from autopar.cost_models.hardware import Cluster
 from autopar.planner.estimator import Estimate, Estimator
 from autopar.planner.search import search
 from autopar.planner.workload import Workload
+
+from .emulation import with_fused_pointwise
 
 QWEN3_30B = {
     "model_type": "qwen3_moe",
@@ -63,25 +64,24 @@ def best_plan(run: Run) -> Estimate:
         model, inputs = load_model(
             run.model if isinstance(run.model, str) else folder, 1, run.length, with_weights=False
         )
-    model = with_adapters(model, _LORA_RANK, torch.bfloat16) if run.has_adapters else model
+    model = (with_adapters(model, _LORA_RANK, None) if run.has_adapters else model).bfloat16()
     fixed = dict.fromkeys(("tp", "pp", "cp", "ep"), 1) | run.degrees
     estimator = Estimator(Workload(model, inputs, on_gpu=True), Cluster.load(f"{run.gpus}xh100"))
-    return search(
-        estimator, run.global_batch, fixed | {"precision": "bf16", "optimizer": "adamw-fused", "offload": None}
-    ).ranked[0]
+    return search(estimator, run.global_batch, fixed | {"optimizer": "adamw-fused", "offload": None}).ranked[0]
 
 
 def main() -> None:
     gc.set_threshold(10**6)
-    print(
-        "| Run | GPUs | Degrees | Published | Predicted | Difference | Plan |\n| --- | --: | --- | --: | --: | --: | --- |"
-    )
+    print("| Run | GPUs | Degrees | Published | Predicted | Error | Unfused | Plan |")
+    print("| --- | --: | --- | --: | --: | --: | --: | --- |")
     for run in RUNS:
         plan, theirs = best_plan(run), run.tokens_per_second_per_gpu
-        ours, degrees = plan.tokens_per_second_per_device, ", ".join(f"{k} {v}" for k, v in run.degrees.items())
+        unfused, degrees = plan.tokens_per_second_per_device, ", ".join(f"{k} {v}" for k, v in run.degrees.items())
+        ours = unfused * plan.step_seconds / with_fused_pointwise(plan.prediction).step_seconds
+        rates = (f"{theirs:,}", f"{ours:,.0f}", f"{ours / theirs - 1:+.0%}", f"{unfused:,.0f}")
         chosen = f"stage {plan.strategy.zero}, recompute {plan.strategy.recompute}, {plan.peak_bytes / 2**30:.0f} GiB"
-        cells = (run.title, run.gpus, degrees, f"{theirs:,}", f"{ours:,.0f}", f"{ours / theirs - 1:+.0%}", chosen)
-        print(f"| {' | '.join(map(str, cells))}{'' if plan.fits else ', which does not fit'} |", flush=True)
+        cells = (run.title, str(run.gpus), degrees, *rates, chosen + ("" if plan.fits else ", which does not fit"))
+        print(f"| {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":
