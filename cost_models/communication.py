@@ -45,7 +45,7 @@ def seconds(call: Collective, mesh: Mesh, cluster: Cluster) -> float:
 
 
 def _exchange_seconds(call: Collective, mesh: Mesh, cluster: Cluster) -> float:
-    """Each rank sends each other its part directly. No ring adds up the node's network cards, so it has only its own."""
+    """Ranks send each other their parts directly. With no ring to join the network cards, each has only its own."""
     ranks, nodes, link = mesh.size(call.axis), cluster.nodes(mesh, call.axis), cluster.link(mesh, call.axis)
     if nodes == 1:
         return link.latency_seconds + link.hop_seconds + call.nbytes * _sent_share(call, ranks) / link.bytes_per_second

@@ -40,9 +40,9 @@ FITTED = Constants(
     stolen_share=0.237,
     rank_spread=0.0103,
 )
-LIKELY_RANGE = (0.90, 1.11)
+LIKELY_RANGE = (0.91, 1.11)
 """Four in five measured steps lie between these multiples of a prediction that was made without their source."""
-TIE_SHARE = 0.067
+TIE_SHARE = 0.066
 """Between two strategies for one job, the predicted ratio of the steps is off by more than this half of the time."""
 TIGHT_SHARE = 0.05
 """The most by which a peak of allocated bytes was above its prediction."""

@@ -216,7 +216,7 @@ def trace_shortened(model: nn.Module, run: Callable[[], tuple[Trace, Call]]) -> 
 
 
 def _runs_in_turn(program: Program, stack: Stack) -> bool:
-    """Whether each kept block runs once, in order. A vision tower's last one may go unused, and without images all do."""
+    """Whether each kept block runs once, in order. A vision tower may leave out its last one, or all of them."""
     nodes = (node for node in program.phase("forward") if node.op != "placeholder" and facts(node).value is not None)
     indices = [index for node in nodes if (index := stack.index_of(facts(node).module)) is not None]
     return indices == sorted(indices) and set(indices) in (set(range(stack.kept)), set(range(stack.kept - 1)), set())
