@@ -91,10 +91,12 @@ def measure(progress: Progress, seconds: float, device: torch.device | None = No
 
 
 def _measured(typical: Device, bench: "_Bench", tell: Progress) -> Device:
-    narrow, products = _narrow_dtype(bench.device), {}
+    narrow, products, small = _narrow_dtype(bench.device), {}, []
     for dtype in (narrow, torch.float32, torch.float64):
         tell(f"Timing matrix products in {str(dtype).removeprefix('torch.')}")
         products[dtype] = bench.square_layer(dtype)
+        # Python's speed changes from second to second on a shared machine, so it is sampled all along.
+        small.append((bench.op_seconds(), bench.view_seconds()))
     per_byte = _packing_seconds(products[torch.float32], bench.thin_layer()) if bench.is_cpu else 0.0
     rates = {
         dtype: each.flops / max(each.seconds - each.nbytes * per_byte, each.seconds / 2)
@@ -111,13 +113,13 @@ def _measured(typical: Device, bench: "_Bench", tell: Progress) -> Device:
         attention_efficiency=min(10.0, max(0.001, bench.attention_flops(dtype) / rates[dtype])),
         memory_bytes_per_second=bench.memory_bytes_per_second(),
     )
+    small.append((bench.op_seconds(), bench.view_seconds()))
+    op_seconds, view_seconds = map(statistics.mean, zip(*small, strict=True))
     if not bench.is_cpu:
         # Small ops time the host, and a launch in training costs it at least that.
-        return replace(device, launch_seconds=max(typical.launch_seconds, bench.op_seconds()))
+        return replace(device, launch_seconds=max(typical.launch_seconds, op_seconds))
     packing = 1 / max(per_byte, 1 / device.memory_bytes_per_second)
-    return replace(
-        device, packing_bytes_per_second=packing, op_seconds=bench.op_seconds(), view_seconds=bench.view_seconds()
-    )
+    return replace(device, packing_bytes_per_second=packing, op_seconds=op_seconds, view_seconds=view_seconds)
 
 
 class _Timed(NamedTuple):

@@ -23,6 +23,9 @@ from autopar.ir.work import output_bytes
 from autopar.passes.sharding_partition import contiguous_owners
 from autopar.planner.stacks import Stack
 
+_STEPS = 64
+"""To which units' times are rounded for a quick cut."""
+
 
 class Totals:
     """What a stage's local work adds up to, in terms of the symbolic sizes."""
@@ -96,12 +99,16 @@ class Totals:
             own -= max(0.0, measure(self.unsplit) - own) * (1 - tp / mesh.size("tp")) / (tp - 1)
         return max(0.0, own) / mesh.size("cp")
 
-    def computing_seconds(self, phase: str, costs: CostModel) -> float:
+    def computing_seconds(self, phase: str, costs: CostModel, by_tokens: bool) -> float:
+        """Of the kernels that grow with the tokens, or of those that only go over weights and their gradients."""
         device, sizes = costs.cluster.device, costs.timed_sizes
-        if (key := (phase, device, *costs.hints.values())) not in self._computing:
-            self._computing[key] = sum(
-                n * compute.seconds(work, device, sizes) for work, n in self.kernels[phase].items()
+        if (key := (phase, by_tokens, device, *costs.hints.values())) not in self._computing:
+            kernels = (
+                (work, count)
+                for work, count in self.kernels[phase].items()
+                if by_tokens == (not costs.hints or bool(getattr(work.moved_bytes, "free_symbols", ())))
             )
+            self._computing[key] = sum(count * compute.seconds(work, device, sizes) for work, count in kernels)
         return self._computing[key]
 
     @cached_property
@@ -141,7 +148,10 @@ class Totals:
                     )
                 ] += count
         calls = Counter({call: count for call, count in calls.items() if mesh.size(call.axis) > 1})
-        computing = self.on(mesh, lambda totals: totals.computing_seconds(phase, costs))
+        computing = self.on(
+            mesh,
+            lambda own: own.computing_seconds(phase, costs, True) + cp * own.computing_seconds(phase, costs, False),
+        )
         talking = sum(count * costs.collective_seconds(call, program) for call, count in calls.items())
         starved = costs.starved_seconds(computing + talking, kernels.total(), calls.total())
         hidden = min(talking * (1 - cluster.stolen_share), computing / 2) if phase == "backward" else 0.0
@@ -240,7 +250,9 @@ def whole_load(totals: Totals, costs: CostModel, mesh: Mesh) -> Load:
 @lru_cache(maxsize=1024)
 def _busiest_share(loads: tuple[int, ...], ranks: int, stages: int) -> float:
     totals = [0] * ranks
-    for load, stage in zip(loads, contiguous_owners(loads, stages), strict=True):
+    for load, stage in zip(
+        loads, contiguous_owners([1 + each * _STEPS // max(loads) for each in loads], stages), strict=True
+    ):
         totals[stage % ranks] += load
     return max(totals) / sum(totals)
 

@@ -13,7 +13,7 @@ from autopar.planner.estimator import Estimate, Estimator, by_merit
 from autopar.planner.meshes import meshes
 from autopar.strategy import Strategy, compute_dtype, offload_tiers
 
-_MOST_FOR_COMPARISON = 8
+_MOST_FOR_COMPARISON = 6
 _MOST_OFFLOADED = 2
 _MOST_ESTIMATES = 24
 """Once a plan fits. Candidates come in the order of their bounds, so those left out are the least likely to win."""
@@ -23,7 +23,9 @@ _FAMILIES = (("tp", "cp", "ep", "zero"), ("pp",))
 """The table should have the best plan for several values of these fields."""
 COMPARED = ("zero", "tp", "pp", "cp", "ep")
 """Each value of these is priced, to show why it loses, unless its bound already shows that."""
-_NEAR = 1.25
+_LONG = 16384
+"""A shorter sequence is split by `cp` only where nothing else fits, or all must be recomputed."""
+_NEAR = 1.15
 """A candidate whose bound is within this factor of the best step is priced for comparison. A pipeline takes ten times
 as long to price, and has to stand a chance of winning."""
 _SAME_GRAPH = ("tp", "cp", "ep", "sequence_parallel", "recompute", "offload")
@@ -62,6 +64,7 @@ class _Search:
         self._spent_before = estimator.spent_nodes
         self._priced: dict[str, Estimate] = {}
         self._refused: dict[tuple[Any, ...], AutoparError] = {}
+        self._unsplit: dict[tuple[Any, ...], str] = {}
         self._too_large: set[int] = set()
 
     def run(self) -> Found:
@@ -73,8 +76,20 @@ class _Search:
         if "micro_batches" not in pinned and (obstacle := estimator.workload.obstacle_to_cutting(dtype)):
             pinned.add("micro_batches")
             self._notes.append(f"micro_batches: 1, since {obstacle}. Pin micro_batches to cut the batch all the same.")
-        bounded = self._bounded()
+        every = meshes(estimator, self._base, pinned, self._batch)
+        is_long = estimator.workload.tokens_per_sample >= _LONG
+        first = [each for each in every if is_long or each.cp == every[0].cp]
+        bounded = self._bounded(first)
         self._price_likely([each for each in bounded if "offload" not in each.changes])
+        if not self._has_plan or by_merit(self._estimates)[0].strategy.recompute == "full":
+            later = self._bounded([each for each in every if not is_long and each.cp != every[0].cp])
+            self._spent_before += min(_MOST_NODES // 3, estimator.spent_nodes - self._spent_before) * bool(later)
+            self._price_likely([each for each in later if "offload" not in each.changes])
+            bounded += later
+        if not bounded:
+            unsuited = f"global_batch={self._batch} suits no mesh. Change it or the pinned fields."
+            raise StrategyError(next(iter(self._unsplit.values()), unsuited))
+        self._notes += dict.fromkeys(self._unsplit.values())
         # Settling what to offload takes many runs of the passes, so it has to promise more than a tie.
         paged = (each for each in bounded if "offload" in each.changes and each.may_fit)
         hopeful = sorted((each for each in paged if each.seconds * (1 + TIE_SHARE) < self._fastest), key=_speed)
@@ -86,25 +101,20 @@ class _Search:
         self._notes += dict.fromkeys(map(str, self._refused.values()))
         return Found(by_merit({repr(each.strategy): each for each in self._estimates}.values()), self._notes, unpriced)
 
-    def _bounded(self) -> list[Candidate]:
+    def _bounded(self, chosen: list[Strategy]) -> list[Candidate]:
         """Sequence parallelism is left on wherever it is possible, and tried without once there is a leader."""
-        refused: dict[tuple[Any, ...], str] = {}
         bounded: list[Candidate] = []
-        for mesh in meshes(self._estimator, self._base, self._pinned, self._batch):
+        for mesh in chosen:
             self._report(f"tp={mesh.tp}, pp={mesh.pp}")
             for flag in (True, False) if mesh.sequence_parallel == "auto" else (mesh.sequence_parallel,):
-                if (split := (mesh.tp, flag)) in refused:
+                if (split := (mesh.tp, flag)) in self._unsplit:
                     continue
                 try:
                     own = replace(mesh, sequence_parallel=flag)
                     bounded += list(candidates(self._estimator, own, self._pinned, self._batch // (mesh.dp or 1)))
                     break
                 except StrategyError as error:
-                    refused[split] = str(error)
-        if not bounded:
-            unsuited = f"global_batch={self._batch} suits no mesh. Change it or the pinned fields."
-            raise StrategyError(next(iter(refused.values()), unsuited))
-        self._notes += dict.fromkeys(refused.values())
+                    self._unsplit[split] = str(error)
         return bounded
 
     @property
@@ -189,7 +199,7 @@ class _Search:
                 is_wanted = (
                     not self._has_plan
                     or self._is_near(tried)
-                    or (name in ("tp", "pp") and place < 2 and bool(possible))
+                    or (name != "zero" and place < 1 + (name == "tp") and bool(possible))
                 )
                 if not self._estimates or (is_wanted and not self._is_spent):
                     self._price(tried.strategy)
