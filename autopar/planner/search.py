@@ -1,5 +1,6 @@
 """Search the strategies together, pricing exactly only those that a cheap bound does not rule out."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -65,6 +66,7 @@ class _Search:
         self._priced: dict[str, Estimate] = {}
         self._refused: dict[tuple[Any, ...], AutoparError] = {}
         self._unsplit: dict[tuple[Any, ...], str] = {}
+        self._fastest = math.inf
         self._too_large: set[int] = set()
 
     def run(self) -> Found:
@@ -118,12 +120,8 @@ class _Search:
         return bounded
 
     @property
-    def _fastest(self) -> float:
-        return min((each.step_seconds for each in self._estimates if each.fits), default=float("inf"))
-
-    @property
     def _has_plan(self) -> bool:
-        return any(each.fits for each in self._estimates)
+        return self._fastest < math.inf
 
     @property
     def _is_spent(self) -> bool:
@@ -155,6 +153,7 @@ class _Search:
         self._priced[repr(strategy)] = found
         if "offload" in self._pinned or not strategy.offload or found.prediction.stored_bytes:
             self._estimates.append(found)
+            self._fastest = min(self._fastest, found.step_seconds if found.fits else math.inf)
         return found
 
     def _price_likely(self, bounded: list[Candidate]) -> None:
@@ -212,6 +211,7 @@ class _Search:
             return
         base, pinned = self._base, self._pinned
         split = next((each for each in fitting if each.strategy.sequence_parallel), None)
+        split = split if split and split.peak_bytes <= _ROOMY_SHARE * split.budget_bytes else None
         if (
             "sequence_parallel" not in pinned
             and not self._is_spent
