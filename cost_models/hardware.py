@@ -265,11 +265,9 @@ def _from_file(file: ClusterFile) -> Cluster:
         # Measured rates are taken as they are, unless the file describes the GPU too.
         if settings.get("backend") != "gloo" and (not file.is_measured or "multiprocessors" in file.device):
             nearest = min(_PRESETS.values(), key=lambda each: abs(math.log(each.device.flops_16 / flops))).device
-            device = replace(
-                _at_rate(nearest, flops, file.is_measured),
-                **{each: getattr(device, each) for each in _WITHOUT_A_BASE},
-                **({"product_efficiency": 1.0} if file.is_measured else {}),
-            )
+            own = {each: getattr(device, each) for each in _WITHOUT_A_BASE}
+            own |= {"product_efficiency": 1.0} if file.is_measured else {}
+            device = replace(_at_rate(nearest, flops, file.is_measured), **own)
         base = Cluster(device, 1, 1, Link(15e-6, 3e-6, 1e11), Link(30e-6, 5e-6, 1e11))
     else:
         try:

@@ -56,8 +56,8 @@ def copying_reshapes(program: Program) -> set[fx.Node]:
                 known[node] = _dense(shape, tuple(range(len(shape))))
                 copying.add(node)
         elif name in _VIEWS and len(inputs) == 1:
-            known[node] = _viewed(node.target, source, concrete(node.args[1:]), tuple(node.kwargs.items()))
-        elif _keeps_order(node) and source[0] == shape and 0 not in source[1]:
+            known[node] = _viewed(node.target, source, concrete(node.args[1:]), concrete([*node.kwargs.items()]))
+        elif _keeps_order(node) and shape is not None and source[0] == shape and 0 not in source[1]:
             known[node] = _dense(shape, tuple(sorted(range(len(shape)), key=lambda dim: -source[1][dim])))
     return copying
 

@@ -205,7 +205,9 @@ class _Bench:
 
         def attention(length: int) -> Callable[[], object]:
             inputs = [self._ones(1, heads, length, width, dtype=dtype).normal_().requires_grad_() for _ in range(3)]
-            return lambda: torch.autograd.grad(sdpa(*inputs, is_causal=True), inputs, inputs[0].detach())
+            return lambda: torch.autograd.grad(
+                sdpa(inputs[0], inputs[1], inputs[2], is_causal=True), inputs, inputs[0].detach()
+            )
 
         with torch.enable_grad():
             length = self._grow(attention, 128, 2048 if self.is_cpu else 8192, 4)

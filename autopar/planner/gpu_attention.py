@@ -25,7 +25,8 @@ def gpu_attention(
         key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (key, value))
     if attn_mask is not None:
         if attn_mask.dtype is torch.bool:
-            attn_mask = torch.where(attn_mask, *(torch.scalar_tensor(each, dtype=dtype) for each in (0.0, -torch.inf)))
+            seen, hidden = (torch.scalar_tensor(each, dtype=dtype) for each in (0.0, -torch.inf))
+            attn_mask = torch.where(attn_mask, seen, hidden)
         attn_mask = _padded(attn_mask.to(dtype)).expand(*query.shape[:3], key.shape[2])
     return aten._scaled_dot_product_efficient_attention(
         query, key, value, attn_mask, True, dropout_p, is_causal, scale=scale

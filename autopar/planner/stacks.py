@@ -89,7 +89,7 @@ def _numbered(keys: Sequence[Hashable]) -> tuple[int, ...]:
     return tuple(numbers.setdefault(each, len(numbers)) for each in keys)
 
 
-def _parameters(block: nn.Module) -> Hashable:
+def _parameters(block: nn.Module) -> Any:
     return type(block), tuple((name, p.shape, p.dtype, p.requires_grad) for name, p in block.named_parameters())
 
 

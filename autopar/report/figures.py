@@ -51,7 +51,7 @@ class Run:
 
     def figures(self, plan: Estimate) -> dict[str, float]:
         """Without failures, evaluation and checkpoints."""
-        figures, devices = {}, plan.cluster.devices
+        figures, devices = dict[str, float](), plan.cluster.devices
         if self.tokens:
             seconds = math.ceil(self.tokens / plan.tokens) * plan.step_seconds
             figures |= {"days": seconds / _DAY, "gpu_hours": devices * seconds / _HOUR}
