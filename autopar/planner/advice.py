@@ -6,10 +6,10 @@ from typing import Any
 
 from autopar.errors import AutoparError
 from autopar.ir.listing import format_bytes, format_seconds
-from autopar.planner.candidates import Candidate
 from autopar.planner.estimator import Estimate, Estimator
 from autopar.planner.formulas import formulas
 from autopar.planner.search import COMPARED, Found, search
+from autopar.planner.search.candidates import Candidate
 from autopar.strategy import compute_dtype
 
 _SEARCHED: tuple[str, ...] = (

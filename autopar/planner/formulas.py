@@ -10,8 +10,8 @@ import sympy
 from autopar.cost_models import compute
 from autopar.cost_models.prediction import Prediction
 from autopar.cost_models.sizes import Sizes
-from autopar.planner.bounds import Totals
 from autopar.planner.estimator import Estimate
+from autopar.planner.search.bounds import Totals
 from autopar.torch_private import FloorDiv
 
 _LARGEST_SIZE = 2**24

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from autopar.cost_models.hardware import Cluster
-from autopar.planner.bounds import Totals
+from autopar.planner.search.bounds import Totals
 from autopar.strategy import Strategy
 
 sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))

@@ -13,10 +13,10 @@ from autopar.ir.blocks import sections_of
 from autopar.ir.mesh import Mesh
 from autopar.ir.pipeline import Timetable
 from autopar.passes.context import budget_bytes
-from autopar.planner.bounds import Load, Totals, staged_load, whole_load
 from autopar.planner.degrees import divisors
 from autopar.planner.estimator import Estimator
-from autopar.planner.meshes import expert_count
+from autopar.planner.search.bounds import Load, Totals, staged_load, whole_load
+from autopar.planner.search.meshes import expert_count
 from autopar.strategy import Strategy, compute_dtype, offload_tiers
 
 MODES = ("none", "selective", "full")

@@ -9,16 +9,16 @@ from typing import Any
 from autopar.cost_models.constants import TIE_SHARE
 from autopar.errors import AutoparError, CaptureError, StrategyError
 from autopar.passes.context import TIE
-from autopar.planner.candidates import Candidate, candidates
 from autopar.planner.estimator import Estimate, Estimator, by_merit
-from autopar.planner.meshes import meshes
+from autopar.planner.search.candidates import Candidate, candidates
+from autopar.planner.search.meshes import meshes
 from autopar.strategy import Strategy, compute_dtype, offload_tiers
 
 _MOST_FOR_COMPARISON = 6
 _MOST_OFFLOADED = 2
 _MOST_ESTIMATES = 24
 """Once a plan fits. Candidates come in the order of their bounds, so those left out are the least likely to win."""
-_MOST_NODES = 200_000
+_MOST_NODES = 170_000
 """Likewise for the nodes that the passes have gone through, which is what a search's own time follows."""
 _FAMILIES = (("tp", "cp", "ep", "zero"), ("pp",))
 """The table should have the best plan for several values of these fields."""
@@ -66,6 +66,7 @@ class _Search:
         self._priced: dict[str, Estimate] = {}
         self._refused: dict[tuple[Any, ...], AutoparError] = {}
         self._unsplit: dict[tuple[Any, ...], str] = {}
+        self._is_slow_to_trace = estimator.workload.is_traced_per_size(compute_dtype(self._base))
         self._fastest = math.inf
         self._too_large: set[int] = set()
 
@@ -125,7 +126,7 @@ class _Search:
 
     @property
     def _is_spent(self) -> bool:
-        nodes = self._estimator.spent_nodes - self._spent_before
+        nodes = (self._estimator.spent_nodes - self._spent_before) * (2 if self._is_slow_to_trace else 1)
         if not self._has_plan:
             return nodes > 1.25 * _MOST_NODES
         return nodes > _MOST_NODES or len(self._estimates) >= _MOST_ESTIMATES
