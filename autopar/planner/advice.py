@@ -65,7 +65,8 @@ def _verdict(rival: Estimate, best: Estimate) -> str:
     extra = {cause: seconds - best.prediction.parts[cause] for cause, seconds in rival.prediction.parts.items()}
     cause = max(extra, key=extra.__getitem__)
     slower = f"{rival.step_seconds / best.step_seconds - 1:.1%} slower{', a tie' if rival.ties_with(best) else ''}"
-    return f"{slower}; it {_CAUSES[cause].format(format_seconds(extra[cause]))}"
+    paged = f", with offload={rival.strategy.offload}" if rival.strategy.offload and not best.strategy.offload else ""
+    return f"{slower}; it {_CAUSES[cause].format(format_seconds(extra[cause]))}{paged}"
 
 
 def remedies(estimator: Estimator, leanest: Estimate, global_batch: int, fixed: Mapping[str, Any]) -> Iterator[str]:

@@ -113,13 +113,27 @@ class Meter:
         waiting = sum(nbytes for held, nbytes in self._kept if (each := held()) and not each.has_run_backward)
         self._memory["saved activations"] = max(self._memory["saved activations"], waiting)
 
-    def _before_update(self, optimizer: Optimizer, *_: Any) -> None:
+    def _before_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
         parameters = (each for group in optimizer.param_groups for each in group["params"])
-        if not self._stepping and not self._owned.isdisjoint(map(id, parameters)):
-            if not self._optimizers:
-                self._memory["gradients"] = self._gradient_bytes()
-            self._stepping.append(optimizer)
-            self.stopwatch.begin("optimizer", type(optimizer).__name__)
+        if self._stepping or self._owned.isdisjoint(map(id, parameters)):
+            return None
+        self._stepping.append(optimizer)
+        self._begin_update(optimizer)
+        closure = kwargs.get("closure", args[1] if args[1:] else None)
+
+        def outside_the_update() -> Any:
+            self.stopwatch.end()
+            try:
+                return closure()
+            finally:
+                self._begin_update(optimizer)
+
+        return None if closure is None else (args[:1], kwargs | {"closure": outside_the_update})
+
+    def _begin_update(self, optimizer: Optimizer) -> None:
+        if not self._optimizers:
+            self._memory["gradients"] = self._gradient_bytes()
+        self.stopwatch.begin("optimizer", type(optimizer).__name__)
 
     def _after_update(self, optimizer: Optimizer, *_: Any) -> None:
         if optimizer not in self._stepping:

@@ -111,3 +111,19 @@ def test_a_block_without_a_step_or_inside_another_is_refused_and_leaves_no_hook(
         model(torch.ones(3, 2)).sum().backward()
     assert report.steps == 1 and report.seconds["optimizer"] == 0
     assert model._engine.world.stopwatch is None is model._engine.observer
+
+
+def test_a_closure_is_not_counted_as_the_optimizer():
+    model, batch = autopar.compile(Deep(2), example_inputs=tokens(4, 16)), tokens(4, 16)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+    def closure():
+        time.sleep(PAUSE)
+        return model.train_step(batch)
+
+    optimizer.step(closure)
+    with model.profile() as report:
+        for _ in range(3):
+            optimizer.zero_grad()
+            optimizer.step(closure)
+    assert report.steps == 3 and report.seconds["host"] >= PAUSE and report.memory_bytes["gradients"] > 0
