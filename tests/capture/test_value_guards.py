@@ -45,6 +45,7 @@ def shapes_seen(model, batch):
     return [shape for each in events for shape in each.input_shapes], keys
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("fast", "slow"), sweep([("full", "left"), ("positions", "packed"), ("no mask", "right")], [("full", "left")])
 )

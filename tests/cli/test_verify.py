@@ -41,6 +41,7 @@ def verify(command):
     return CliRunner().invoke(app, ["verify", *command.split()])
 
 
+@pytest.mark.wide
 def test_agreement_exits_with_0():
     result = verify("models.py:plain --tp 2 --sequence-parallel")
     assert result.exit_code == 0, result.output

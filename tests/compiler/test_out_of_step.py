@@ -42,6 +42,7 @@ def test_rank_with_one_batch_more_raises_within_the_timeout(ranks, zero):
     assert seconds < TIMEOUT_SECONDS + SLACK_SECONDS
 
 
+@pytest.mark.wide
 def test_export_on_one_rank_only_raises_within_the_timeout(ranks):
     seconds, _ = ranks.run(2, go_on_alone, 3, "export", deadline=40)
     assert seconds < TIMEOUT_SECONDS + SLACK_SECONDS

@@ -76,6 +76,7 @@ def unequal_batches(run):
         run.update(optimizer)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("name", sweep(OTHERS, ["lopsided"]))
 def test_awkward_mixtures_and_batches(ranks, name):
     ranks.run(2, check_training, workload(name, padded_tokens), {"ep": 2, "zero": 3}, unequal_batches)

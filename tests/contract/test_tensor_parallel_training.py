@@ -25,6 +25,7 @@ LOSSES = {
 QUICK_ATTENTIONS = {("fused unequal", True), ("two key heads", True)}
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(("variant", "sequence_parallel"), sweep(product(ATTENTIONS, (False, True)), QUICK_ATTENTIONS))
 def test_attention_variants_train_and_export_in_the_original_order(ranks, variant, sequence_parallel):
     ranks.run(4, check_training, decoder(**ATTENTIONS[variant]), {"tp": 4, "sequence_parallel": sequence_parallel})
@@ -64,6 +65,7 @@ def test_cross_attention_that_cuts_one_packed_weight_follows_the_reference(ranks
     ranks.run(2, check_training, workload, {"tp": 2, "sequence_parallel": sequence_parallel})
 
 
+@pytest.mark.wide
 @placements((1, "construction"), (3, "even"))
 def test_every_stage_and_partition_clips_like_the_reference(ranks, zero, partition):
     strategy = {**SEQUENCE, "zero": zero, "partition": partition}
@@ -85,6 +87,7 @@ def changing_shapes(run, shapes):
         run.update(optimizer)
 
 
+@pytest.mark.wide
 def test_lengths_may_change_and_be_shorter_than_the_degree(ranks):
     strategy = {"tp": 4, "sequence_parallel": True}
     ranks.run(4, check_training, decoder(), strategy, changing_shapes, shapes=[(3, 9), (2, 3), (3, 2), (2, 1)])

@@ -12,6 +12,7 @@ def assert_loss_fell(output: str) -> None:
     assert last < first - 0.5
 
 
+@pytest.mark.wide
 def test_demo_learns_on_two_ranks_and_dumps_its_passes(run_example: Callable[..., str], tmp_path: Path) -> None:
     assert_loss_fell(run_example("train_gpt.py", "--steps", 8, "--dump-dir", tmp_path, ranks=2))
     assert any(tmp_path.iterdir())

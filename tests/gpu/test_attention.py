@@ -51,6 +51,7 @@ CHECKPOINTS = list(product(KERNELS, (True, False), (0.0, 0.1), ("none", "selecti
 QUICK = [("efficient", True, 0.0, "none"), ("cudnn", True, 0.1, "selective"), ("flash", False, 0.1, "selective")]
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(("kernel", "is_reentrant", "dropout", "recompute"), sweep(CHECKPOINTS, QUICK))
 def test_backward_of_a_checkpointed_block_gets_its_log_sum_exp(gpus, kernel, is_reentrant, dropout, recompute):
     assert gpus.run(1, check_log_sum_exp, is_reentrant, dropout, recompute, kernel=kernel) == [{kernel}]

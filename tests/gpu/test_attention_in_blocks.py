@@ -135,6 +135,7 @@ def ops_of_a_long_padded_batch(fields):
 CASES = list(product(("efficient", "cudnn"), (False, True), (1, 2)))
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(("kernel", "skips", "tp"), sweep(CASES, [("efficient", True, 1), ("cudnn", False, 1)]))
 def test_a_long_padded_batch_skips_work_on_a_gpu(gpus, kernel, skips, tp):
     for names in gpus.run(tp, ops_of_a_long_padded_batch, {"skip_padding": skips, "tp": tp}, kernel=kernel):

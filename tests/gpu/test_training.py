@@ -52,6 +52,7 @@ def test_sharding_and_replicas(ranks, world_size, shard_size, partition, zero):
 SPLITS = [(2, 2, False, 0), (3, 3, True, 0), (4, 2, True, 1), (4, 2, False, 3), (4, 2, True, 3)]
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(("world_size", "tp", "sequence", "zero"), sweep(SPLITS, [SPLITS[0], SPLITS[2]]))
 def test_tensor_and_sequence_parallelism(ranks, world_size, tp, sequence, zero):
     expected = {"all_reduce", "all_gather", "reduce_scatter"} if sequence else {"all_reduce"}
@@ -61,6 +62,7 @@ def test_tensor_and_sequence_parallelism(ranks, world_size, tp, sequence, zero):
 PIPELINES = [("gpipe", 2, 3), ("1f1b", 4, 0), ("interleaved", 2, 1), ("1f1b", 2, 2)]
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(("schedule", "pp", "zero"), sweep(PIPELINES, PIPELINES[1:3]))
 def test_pipelines_with_tied_weights(ranks, schedule, pp, zero):
     strategy = {"pp": pp, "schedule": schedule, "zero": zero, "micro_batches": 4}
@@ -102,6 +104,7 @@ def by_heads(*args):
 MOVES = [("tp zero1 even", "pp zero2"), ("pp zero2", "zero3"), ("hybrid", "tp"), ("disk", "zero2 even")]
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(("saver", "loader"), sweep(MOVES, MOVES[:1]))
 def test_checkpoints(ranks, tmp_path, saver, loader):
     test_resume.test_resumed_run_follows_the_uninterrupted_one(ranks, tmp_path, saver, loader, "adamw", 2)

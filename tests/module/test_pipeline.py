@@ -35,11 +35,13 @@ def check(ranks, world, workload, strategy, loop=pipelined, **options):
 MODELS = [(name, 2) for name in ZOO] + [(name, 4) for name in ("gpt2", "llama", "t5", "nanogpt")]
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(("name", "pp"), sweep(MODELS, [("t5", 2), ("resnet", 2)]))
 def test_models(ranks, name, pp):
     check(ranks, pp, name, {"pp": pp})
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("name", "sequence"),
     sweep(
@@ -51,6 +53,7 @@ def test_with_tensor_parallelism(ranks, name, sequence):
     check(ranks, 4, name, {"tp": 2, "sequence_parallel": sequence})
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("name", sweep(["nanogpt", "gpt2", "llama", "t5"], ["nanogpt"]))
 @stages(1, 3)
 def test_with_data_parallelism(ranks, name, zero):
@@ -134,6 +137,7 @@ def early_output_and_evaluation(run):
         run.model.train()
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(("schedule", "zero"), sweep([("1f1b", 0), ("interleaved", 3)], [("interleaved", 3)]))
 def test_a_loss_on_an_early_output_a_scaler_and_evaluation(ranks, schedule, zero):
     check(ranks, 4, Skipping, {"schedule": schedule, "zero": zero}, early_output_and_evaluation)

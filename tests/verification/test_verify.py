@@ -41,6 +41,7 @@ def nothing_is_left(tmp_path, monkeypatch):
     assert not list(folder.glob("autopar-*"))
 
 
+@pytest.mark.wide
 def test_a_local_model_and_pass_are_verified_and_the_model_is_untouched():
     class Net(nn.Sequential):
         pass

@@ -49,6 +49,7 @@ def regions_run_uncompiled():
         check_training("llama", {"zero": 3, "compiler": "inductor"})
 
 
+@pytest.mark.wide
 def test_cutting_the_graph_into_regions_keeps_its_meaning(ranks):
     ranks.run(2, regions_run_uncompiled)
 

@@ -64,6 +64,7 @@ def under_budgets():
     return budgets, [peak for _, peak in runs], [moved_bytes(model) for model, _ in runs]
 
 
+@pytest.mark.wide
 def test_as_much_stays_resident_as_the_budget_allows(ranks):
     ((budgets, peaks, moved),) = ranks.run(1, under_budgets)
     assert budgets[0] < 0.6 * budgets[2]

@@ -161,6 +161,7 @@ def replay(strategy):
 REPLAYS = [{"zero": 3, "recompute": "full"}, *({"tp": 2, "sequence_parallel": each} for each in (True, False))]
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("strategy", sweep(REPLAYS, REPLAYS[:2]), ids=str)
 def test_restoring_the_generator_replays_dropout_with_or_without_grad(ranks, strategy):
     ranks.run(2, replay, strategy)
