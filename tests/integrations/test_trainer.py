@@ -282,8 +282,8 @@ def test_importing_autopar_does_not_import_transformers():
 def test_a_second_run_into_one_folder_ends_on_its_own_best_model(tmp_path):
     def trained(folder, **changes):
         model, rows = llama(torch.float32), [{"input_ids": row, "labels": row} for row in torch.arange(28).view(4, 7)]
-        given = arguments(folder, 1, **EVERY_STEP | {"max_steps": 1, "load_best_model_at_end": True} | changes)
         with fresh_accelerate():
+            given = arguments(folder, 1, **EVERY_STEP | {"max_steps": 1, "load_best_model_at_end": True} | changes)
             autopar.integrations.Trainer(model, given, train_dataset=rows, eval_dataset=rows).train()
         return dict(model.state_dict())
 
