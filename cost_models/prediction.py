@@ -16,13 +16,13 @@ from autopar.cost_models.costs import CostModel
 from autopar.cost_models.pipeline import pipeline_seconds
 from autopar.cost_models.profile import Profile
 from autopar.cost_models.timeline import Event, Start, Timeline, Wait, simulate
+from autopar.cost_models.weight_gradients import postponable
 from autopar.ir import op_table, ops
 from autopar.ir.collectives import Collective, collective
 from autopar.ir.facts import PHASES, Phase, facts
 from autopar.ir.listing import format_bytes, format_seconds
 from autopar.ir.program import Program
 from autopar.ir.specialise import is_deferrable
-from autopar.ir.weight_gradients import postponable
 from autopar.ir.work import output_bytes
 
 

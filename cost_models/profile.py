@@ -12,10 +12,10 @@ from autopar.cost_models.costs import CostModel
 from autopar.cost_models.scratch import kernel_scratch_bytes
 from autopar.cost_models.sizes import Sizes
 from autopar.cost_models.unrolling import Unrolling
+from autopar.cost_models.weight_gradients import kept_for, postponable
 from autopar.ir.facts import Size, facts
 from autopar.ir.program import Program
 from autopar.ir.specialise import specialise
-from autopar.ir.weight_gradients import kept_for, postponable
 from autopar.ir.work import output_bytes
 
 

@@ -6,11 +6,11 @@ After:   dh = mm(dy, w2);  dx = mm(dh, w1);  send(dx);  pause();  dw2 = mm(t(dy)
 
 from dataclasses import replace
 
+from autopar.cost_models.weight_gradients import postponable
 from autopar.ir import ops
 from autopar.ir.facts import Facts, facts
 from autopar.ir.listing import format_seconds
 from autopar.ir.program import Builder, Program
-from autopar.ir.weight_gradients import postponable
 from autopar.passes.context import Context
 from autopar.passes.declaration import compiler_pass
 

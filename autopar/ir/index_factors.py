@@ -167,13 +167,6 @@ def split_grouped_product(node: fx.Node) -> Rule:
     return Rule([], [])
 
 
-def grouped_product_backward(node: fx.Node) -> Rule:
-    rows, experts = [None, "k"], [None, "k", "j"]
-    return Rule(
-        [(node.args[0], rows), (node.args[1], experts), (node.args[3], [None, "j"])], [rows, experts], summed="j"
-    )
-
-
 def split_index_select(node: fx.Node) -> Rule:
     factors = with_factor(dims_of(node), dim_of(node, node), None)
     return Rule([(each, factors) for each in (node.args[0], ops.argument(node, "source"))], [factors])

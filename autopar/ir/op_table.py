@@ -123,7 +123,6 @@ _enter(
 )
 _enter(
     "grouped_mm_fallback_backward",
-    splits=index_factors.grouped_product_backward,
     flops=lambda node: 2 * work.grouped_product_flops(node),
 )
 _enter("convolution", factors.leading(lambda node: 1), flops=work.convolution_flops)
