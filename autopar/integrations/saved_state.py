@@ -20,6 +20,8 @@ Share = tuple[PreparedModule, list[torch.optim.Optimizer]]
 
 FOLDER = "autopar"
 _FIRST_CALL = "first-call.pt"
+# A save of parts removes this file, so beside parts it shows that plain Accelerate has saved since.
+_WHOLE_OPTIMIZER = "optimizer.bin"
 
 
 def shares(models: Sequence[nn.Module], optimizers: Sequence[Any]) -> list[Share] | None:
@@ -45,6 +47,8 @@ def save(folder: Path, parts: Sequence[Share]) -> None:
         checkpoint.save(path := Path(folder, FOLDER, str(number)), model, optimizers)
         if model._engine.world.rank == 0 and model._outline is not None:
             torch.save(model._outline, path / _FIRST_CALL)
+    if parts[0][0]._engine.world.rank == 0:
+        Path(folder, _WHOLE_OPTIMIZER).unlink(missing_ok=True)
 
 
 def remove(folder: Path) -> None:
@@ -55,7 +59,7 @@ def remove(folder: Path) -> None:
 
 def load(optimizers: list[Any], options: dict[str, Any], models: list[nn.Module], folder: str) -> None:
     """What is loaded here is removed from its list."""
-    if Path(folder, FOLDER, "0").is_dir():
+    if Path(folder, FOLDER, "0").is_dir() and not Path(folder, _WHOLE_OPTIMIZER).exists():
         _load_parts(Path(folder, FOLDER), _paired(models, optimizers))
         optimizers.clear()
     else:

@@ -3,14 +3,16 @@
 import os
 import shutil
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from torch import nn
-from transformers.trainer import TRAINING_ARGS_NAME
+from transformers.trainer import OPTIMIZER_NAME, TRAINING_ARGS_NAME
 
 from autopar import checkpoint
+from autopar.checkpoint import manifest
 from autopar.integrations.accelerator import AcceleratedModule
 from autopar.integrations.saved_state import FOLDER
 from autopar.loading.libraries import is_peft, is_transformers
@@ -45,6 +47,8 @@ class TrainerFiles(transformers.Trainer):
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         path, extra = os.path.join(output_dir, FOLDER), {"scheduler": self.lr_scheduler}
+        if self.args.should_save:
+            Path(output_dir, OPTIMIZER_NAME).unlink(missing_ok=True)  # It belongs to the weights just replaced.
         checkpoint.save(path, self._parallel_model(), self._plain_optimizer(), extra=extra)
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
@@ -54,11 +58,11 @@ class TrainerFiles(transformers.Trainer):
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
         """Where autopar saved the optimizer, the weights come with it."""
         self._parallel_model()
-        if not os.path.isdir(os.path.join(resume_from_checkpoint, FOLDER)):
+        if not _parts(resume_from_checkpoint):
             super()._load_from_checkpoint(resume_from_checkpoint, model)
 
     def _load_optimizer_and_scheduler(self, folder: str | None) -> None:
-        if folder is not None and os.path.isdir(path := os.path.join(folder, FOLDER)):
+        if folder is not None and (path := _parts(folder)):
             extra = {"scheduler": self.lr_scheduler}
             checkpoint.load(path, self._parallel_model(), self._plain_optimizer(), extra=extra)
         else:
@@ -70,10 +74,21 @@ class TrainerFiles(transformers.Trainer):
         self.accelerator._replicas.share_randomness(self.args.device)
 
     def _load_best_model(self) -> None:
-        if os.path.isdir(path := os.path.join(self.state.best_model_checkpoint, FOLDER)):
+        if path := _parts(self.state.best_model_checkpoint):
             checkpoint.load(path, self._parallel_model())
         else:
             super()._load_best_model()
 
     def _plain_optimizer(self) -> torch.optim.Optimizer:
         return self.optimizer.optimizer  # Inside accelerate's wrapper.
+
+
+def _parts(folder: str) -> Path | None:
+    """What `autopar.save` wrote there, unless the plain Trainer has since replaced the checkpoint around it.
+
+    Its optimizer file shows that, except beside format 1, whose saves left an earlier one in place.
+    """
+    path = Path(folder, FOLDER)
+    if not path.is_dir() or (Path(folder, OPTIMIZER_NAME).exists() and manifest.read(path)["version"] > 1):
+        return None
+    return path

@@ -131,6 +131,17 @@ def test_state_moves_between_strategies_and_to_and_from_the_plain_one(ranks, tmp
 
 
 @pytest.mark.wide
+@pytest.mark.parametrize("is_ours_last", [False, True])
+def test_a_folder_that_both_accelerators_wrote_resumes_as_the_later_one(ranks, tmp_path, is_ours_last):
+    runs = [partial(stock, tmp_path), lambda **options: ranks.run(2, ours, {"zero": 3}, tmp_path, **options)[0]]
+    earlier, later = runs if is_ours_last else runs[::-1]
+    earlier(dropout=0.5)
+    expected = later()
+    results = ranks.run(2, ours, {"zero": 3}, tmp_path / "resumed", resume=tmp_path / "state")
+    assert_same_run(results, expected, "earlier")
+
+
+@pytest.mark.wide
 @pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
 @pytest.mark.parametrize("strategy", [{"zero": 3}, {"pp": 2}], ids=str)
 def test_mixed_precision_stays_within_its_rounding(ranks, tmp_path, strategy, precision, dtype):

@@ -289,3 +289,20 @@ def test_a_second_run_into_one_folder_ends_on_its_own_best_model(tmp_path):
 
     trained(tmp_path / "used", learning_rate=0.5)
     assert_close(*(trained(tmp_path / name, learning_rate=0.001, save_only_model=True) for name in ("used", "new")))
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("is_ours_last", [False, True])
+def test_a_checkpoint_that_both_trainers_wrote_resumes_as_the_later_one(tmp_path, is_ours_last):
+    def trained(kind, rate, resume=None):
+        model, rows = llama(torch.float32), [{"input_ids": row, "labels": row} for row in torch.arange(28).view(4, 7)]
+        changes = {"save_strategy": "steps", "save_steps": 1, "optim": "adamw_torch", "learning_rate": rate}
+        with fresh_accelerate():
+            kind(model, arguments(tmp_path, **changes), train_dataset=rows).train(resume_from_checkpoint=resume)
+        return dict(model.state_dict())
+
+    kinds = [transformers.Trainer, autopar.integrations.Trainer]
+    earlier, later = kinds if is_ours_last else kinds[::-1]
+    trained(earlier, 0.1)
+    expected = trained(later, 0.01)
+    assert_close(trained(autopar.integrations.Trainer, 0.01, str(tmp_path / "checkpoint-1")), expected, tolerance=1e-5)
