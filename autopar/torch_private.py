@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
+from unittest.mock import patch
 
 import sympy
 import torch
@@ -109,15 +110,35 @@ def fake_mode(shape_env: ShapeEnv) -> FakeTensorMode:
 def tracing(mode: FakeTensorMode, is_compiling: Any = True) -> Iterator[None]:
     """Run on fake tensors, with dropout and batch norm as functional ops and libraries on their traceable paths."""
     # oneDNN's LSTM keeps what its backward needs only while autograd records, and graphs run without autograd.
-    onednn, was_compiling = torch._C._get_mkldnn_enabled(), torch.compiler._is_compiling_flag
+    onednn = torch._C._get_mkldnn_enabled()
     torch._C._set_mkldnn_enabled(False)
-    torch.compiler._is_compiling_flag = is_compiling
     try:
-        with mode, enable_python_dispatcher(), torch.autograd.set_multithreading_enabled(False):
+        with (
+            _compiling(is_compiling),
+            mode,
+            enable_python_dispatcher(),
+            torch.autograd.set_multithreading_enabled(False),
+        ):
             yield
     finally:
         torch._C._set_mkldnn_enabled(onednn)
-        torch.compiler._is_compiling_flag = was_compiling
+
+
+@contextmanager
+def _compiling(answer: Any) -> Iterator[None]:
+    """`torch.compiler.is_compiling()` returns this very object. Newer torch keeps its flag per thread."""
+    compiler: Any = torch.compiler
+    if hasattr(compiler, "_is_compiling_flag"):
+        with patch.object(compiler, "_is_compiling_flag", answer):
+            yield
+        return
+    is_set = compiler._IS_KEY_IN_TLS
+
+    def flag(key: str) -> Any:
+        return answer if key == compiler._IS_COMPILING and is_set(key) else is_set(key)
+
+    with compiler._compile_session_context(), patch.object(compiler, "_IS_KEY_IN_TLS", flag):
+        yield
 
 
 @contextmanager
@@ -145,7 +166,7 @@ def outside_recording(mode: FakeTensorMode) -> Iterator[None]:
 
 
 def is_being_traced() -> bool:
-    return type(torch.compiler._is_compiling_flag) is not bool
+    return type(torch.compiler.is_compiling()) is not bool
 
 
 class AskingShapeEnv(ShapeEnv):
@@ -153,12 +174,12 @@ class AskingShapeEnv(ShapeEnv):
 
     ask: Callable[[Any, type], Any] | None = None
 
-    def evaluate_sym_node(self, sym_node: SymNode, size_oblivious: bool = False, fallback_value: Any = None) -> Any:
-        if self.ask and fallback_value is None and not sym_node.has_hint():
+    def evaluate_sym_node(self, sym_node: SymNode, *args: Any, **options: Any) -> Any:
+        if self.ask and options.get("fallback_value") is None and not sym_node.has_hint():
             is_open = self._maybe_evaluate_static(sym_node.expr) is None
             if is_open and (answer := self.ask(sym_node.expr, sym_node.pytype)) is not None:
                 return sympy.sympify(answer)
-        return super().evaluate_sym_node(sym_node, size_oblivious, fallback_value)
+        return super().evaluate_sym_node(sym_node, *args, **options)
 
 
 def new_size(shape_env: ShapeEnv, name: str, hint: int) -> torch.SymInt:

@@ -14,7 +14,7 @@ from autopar.torch_private import AskingShapeEnv, SymNode, guards_are_suppressed
 _ARITHMETIC = ("add", "sub", "mul", "mod", "int_floordiv", "floordiv", "sym_min", "sym_max", "sym_and", "sym_or")
 _COMPARISONS = ("eq", "ne", "gt", "lt", "le", "ge", "sym_not")
 _WRAPPERS = ("wrap_int", "wrap_bool")
-_GUARDS = ("guard_bool", "expect_true", "guard_or_false", "guard_or_true", "guard_size_oblivious")
+_GUARDS = ("guard_bool", "expect_true", "guard_or_false", "guard_or_true")
 
 
 class _Size(SymNode):
