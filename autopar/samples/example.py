@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import numpy as np
 import sympy
 import torch
 from torch import fx
@@ -33,10 +34,7 @@ class Example:
 
     def __init__(self, traced: Trace, call: Call, device: torch.device) -> None:
         self._symbols, self._device, self._constants = traced.program.symbols, device, traced.constants
-        self._tensors = [
-            torch.empty_like(each, device="meta") if each.is_floating_point() and each.ndim else each
-            for each in traced.variables(call)
-        ]
+        self._kept = [_kept(each) for each in traced.variables(call)]
         self._known: dict[Hashable, Any] = {}
 
     def _once(self, key: Hashable, node: fx.Node, measure: Callable[[Values], Any]) -> Any:
@@ -44,7 +42,11 @@ class Example:
             program = Program(node.graph, (), self._symbols)
             try:
                 with torch.no_grad():
-                    self._known[key] = measure(_Values(program, self._tensors, self._constants, self._device))
+                    tensors = [
+                        torch.as_tensor(each, device=self._device) if isinstance(each, np.ndarray) else each
+                        for each in self._kept
+                    ]
+                    self._known[key] = measure(_Values(program, tensors, self._constants, self._device))
             except (RuntimeError, LookupError, TypeError, ValueError):
                 return None  # Another stage or rank has some of the values, or a weight decides them.
         return self._known[key]
@@ -84,6 +86,16 @@ class Example:
             each: node for node in counting for each, _ in ops.defined_sizes(node) if each.name.startswith(COUNTED)
         }
         return {symbol: found for symbol, node in shares.items() if (found := share(node)) is not None}
+
+
+def _kept(tensor: torch.Tensor) -> Any:
+    """An array on the host, so that a trace holds no batch in the device's allocator, which the budget is for."""
+    if not tensor.ndim:
+        return tensor
+    if tensor.dtype not in (torch.bool, torch.int32, torch.int64):
+        return torch.empty_like(tensor, device="meta")
+    has_values = type(tensor) is torch.Tensor and tensor.layout is torch.strided and not tensor.is_meta
+    return np.array(tensor.to("cpu", copy=True).numpy()) if has_values else tensor
 
 
 def _visible(mask: torch.Tensor, keys: int) -> torch.Tensor:

@@ -16,7 +16,7 @@ from torch import nn
 
 class Odd(nn.Linear):
     def forward(self, x):
-        return super().forward(x if type(x) is torch.Tensor else -x)
+        return super().forward(-x if torch.compiler.is_compiling() else x)
 
 def plain():
     return nn.Sequential(nn.Linear(4, 8), nn.GELU(), nn.Linear(8, 4))

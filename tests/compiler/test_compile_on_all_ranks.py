@@ -21,8 +21,8 @@ LONG_TIMEOUT = 3600
 """Far beyond the deadline of the test."""
 
 
-def small(device="cpu"):
-    return nn.Sequential(nn.Linear(4, 4, device=device), nn.BatchNorm1d(4, device=device))
+def small():
+    return nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
 
 
 def assert_all_hear(culprit, error, message, model=None, **arguments):
@@ -73,27 +73,28 @@ STEPS = {
 }
 
 
-def fail_at(steps, strategy, device):
+def fail_at(steps, strategy, building):
     for number, step in enumerate(steps):
         (owner, name, error), culprit = STEPS[step], (number + 1) % 2
         planted = mock.patch.object(owner, name, side_effect=error("planted"))
         with planted if dist.get_rank() == culprit else nullcontext():
-            model = small(device)
+            with building():
+                model = small()
             assert_all_hear(culprit, error, "planted", model, strategy=strategy, example_inputs=torch.ones(2, 4))
 
 
 @pytest.mark.parametrize(
-    ("strategy", "device"),
+    ("strategy", "building"),
     sweep(
         [
-            (quick := {"zero": 1, "precision": "bf16", "bucket_mb": 1}, "cpu"),
-            ({"zero": 3, "offload": "cpu", "memory_budget": "1GiB"}, "meta"),
+            (quick := {"zero": 1, "precision": "bf16", "bucket_mb": 1}, nullcontext),
+            ({"zero": 3, "offload": "cpu", "memory_budget": "1GiB"}, autopar.deferred),
         ],
-        [(quick, "cpu")],
+        [(quick, nullcontext)],
     ),
 )
-def test_any_exception_at_any_step_on_one_rank_stops_all(ranks, strategy, device):
-    ranks.run(2, fail_at, list(STEPS), strategy, device, deadline=280)
+def test_any_exception_at_any_step_on_one_rank_stops_all(ranks, strategy, building):
+    ranks.run(2, fail_at, list(STEPS), strategy, building, deadline=280)
 
 
 def refuse_late():

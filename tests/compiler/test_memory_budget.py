@@ -1,6 +1,8 @@
 """A run stays within a budget that was accepted, as the allocator sees it, and a refusal names one that works."""
 
+import gc
 import re
+import weakref
 from contextlib import nullcontext
 from typing import Any
 
@@ -202,3 +204,13 @@ def test_accumulation_keeps_the_budget(ranks: RankPool, layout: str, how: str, l
     world_size, fields = LAYOUTS[layout]
     for budget, peak_bytes in ranks.run(world_size, accumulate, how, length, **fields):
         assert peak_bytes <= budget
+
+
+def test_a_trace_keeps_no_batch_alive() -> None:
+    workload = WORKLOADS["nanogpt"]
+    batch = workload.batch()
+    model = autopar.compile(workload.model(), {"zero": 0}, example_inputs=batch)
+    inputs = [weakref.ref(each) for each in batch.values()]
+    del batch
+    gc.collect()
+    assert [each() for each in inputs] == [None, None] and "predicted" in model.explain()

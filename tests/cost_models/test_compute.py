@@ -18,11 +18,11 @@ from tests.support.zoo import ZOO
 def counted_flops(step):
     with FlopCounterMode(display=False) as counter:
         step().backward()
-    return counter.get_total_flops()
+    return sum(flops for op, flops in counter.get_flop_counts()["Global"].items() if "attention" not in str(op))
 
 
 def predicted_flops(program, sizes=None):
-    """Without fused attention, whose CPU kernel torch does not count."""
+    """Without fused attention, whose CPU kernel only some releases of torch count."""
     sizes = Sizes(sizes or program.hints)
     nodes = specialise(program, program.expected_results).nodes
     return sum(sizes(work(node).flops) for node in nodes if not is_attention(node))
