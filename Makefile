@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Each has up to eight ranks of its own.
+WORKERS ?= 2
 
 .PHONY: demo test test-all lint bench gpu-check
 
@@ -20,7 +22,7 @@ test: $(VENV)/.dev
 	$(BIN)/pytest -q -m "not wide"
 
 test-all: $(VENV)/.dev
-	$(BIN)/pytest -q
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q --numprocesses $(WORKERS) --dist worksteal
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
