@@ -1,6 +1,5 @@
 """The `autopar` command."""
 
-import atexit
 import gc
 
 import typer
@@ -20,7 +19,6 @@ app = typer.Typer(
 def prepare() -> None:
     # Graphs are many small objects, and each full collection would walk all of torch's and transformers' too.
     gc.set_threshold(100_000)
-    atexit.register(gc.freeze)
 
 
 for command in (planning.plan, planning.estimate, planning.dump, calibrate.calibrate, verify.verify):
