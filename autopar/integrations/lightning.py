@@ -149,14 +149,13 @@ class LightningStrategy(DDPStrategy):
             with context(), model._routes.added(self._routes()):
                 return getattr(self.lightning_module, name)(*args, **kwargs)
 
+        result = model._compiling(step) if model._compiled is None else step()
         if model._compiled is None:
-            if (call := model._first_call(step)) is None:
-                raise AutoparError(
-                    f"{name} calls neither the module's forward nor a child with a tenth of its parameters, so there "
-                    "is no graph to split. Move the computation into forward, and call self(...)."
-                )
-            model._compile_for(call)
-        return step()
+            raise AutoparError(
+                f"{name} calls neither the module's forward nor a child with a tenth of its parameters, so there "
+                "is no graph to split. Move the computation into forward, and call self(...)."
+            )
+        return result
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         return self._step("training_step", self.precision_plugin.train_step_context, *args, **kwargs)

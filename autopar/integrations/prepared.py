@@ -18,7 +18,7 @@ from autopar.capture.attempt import autograd_nodes
 from autopar.capture.call import on_device, split_example
 from autopar.errors import AutoparError
 from autopar.integrations.replay import Replay
-from autopar.integrations.replicas import Replicas, same_randomness_afterwards
+from autopar.integrations.replicas import Replicas, random_state, same_randomness_afterwards, set_random_state
 from autopar.integrations.routes import Route, Routes
 from autopar.module.entry import compile
 from autopar.module.generation import served
@@ -27,7 +27,7 @@ from autopar.module.pieces import Arguments, accepted_arguments
 from autopar.runtime.eager.direct import PART, call_part
 from autopar.runtime.state.sharded_tensor import SERVERS
 from autopar.strategy import Strategy, graph_needed_by
-from autopar.torch_private import pytree
+from autopar.torch_private import latest_autograd_node_number, pytree
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,8 @@ class PreparedModule(ParallelModule):
     _replay: Replay | None
     _outline: Any
     """The first call with ones for its values, from which a resumed job can compile before it has a batch."""
-    _interrupts: bool
+    _interrupts: Callable[[], bool] | None
+    """Whether a call of the model is to end the step that makes it."""
     _defers: bool
     _dispatch: Callable[..., Any]
 
@@ -80,7 +81,7 @@ class PreparedModule(ParallelModule):
 
         self._mirror(original, forward)
         vars(self).update(_engine=_NoEngine(original), _job=job, _compiled=None, _successors={}, _routes=Routes())
-        vars(self).update(_replay=None, _outline=None, _interrupts=False, _defers=False)
+        vars(self).update(_replay=None, _outline=None, _interrupts=None, _defers=False)
         vars(self).update(_dispatch=functools.partial(call_part, original))
         if isinstance(model, ParallelModule):
             self._adopt(model)
@@ -189,7 +190,7 @@ class PreparedModule(ParallelModule):
                     optimizer.state[parameter] = optimizer.state.pop(original)
 
     def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._interrupts:
+        if self._interrupts and self._interrupts():
             raise _Interrupted((args, kwargs))
         if self._compiled is None:
             self._refuse_early_use(pytree.tree_leaves((args, kwargs)))
@@ -216,15 +217,32 @@ class PreparedModule(ParallelModule):
 
     def _first_call(self, step: Callable[[], Any]) -> Arguments | None:
         """Run `step` up to its first call of the model, and return that call's arguments."""
-        self._interrupts = True
+        self._interrupts = lambda: True
         try:
             with same_randomness_afterwards(self.device):
                 step()
         except _Interrupted as interruption:
             return interruption.arguments
         finally:
-            self._interrupts = False
+            self._interrupts = None
         return None
+
+    def _compiling(self, step: Callable[[], Any]) -> Any:
+        """Run `step`, whose first call compiles the model.
+
+        What autograd has recorded before that call leads to the original parameters, so then the step starts again.
+        """
+        start, draws = latest_autograd_node_number(), random_state(self.device)
+        self._interrupts = lambda: self._compiled is None and latest_autograd_node_number() != start
+        try:
+            return step()
+        except _Interrupted as interruption:
+            arguments = interruption.arguments
+        finally:
+            self._interrupts = None
+        set_random_state(draws, self.device)
+        self._compile_for(arguments)
+        return step()
 
     def _refuse_early_use(self, values: Iterable[Any]) -> None:
         nodes = autograd_nodes([each for each in values if isinstance(each, torch.Tensor)])

@@ -29,8 +29,8 @@ class Replicas:
         """The ranks of a replica must shuffle and augment alike, whatever their seeds. All ranks call this."""
         if self.ranks_each > 1:
             states: list[Any] = [None] * self._mesh.world_size
-            dist.all_gather_object(states, _random_state(device) if self.is_first else None)
-            _set_random_state(states[self.first_ranks[self.dp_rank]], device)
+            dist.all_gather_object(states, random_state(device) if self.is_first else None)
+            set_random_state(states[self.first_ranks[self.dp_rank]], device)
 
     def new_group(self) -> Any:
         """The ranks that have this rank's place in their replicas. All ranks call this."""
@@ -40,11 +40,11 @@ class Replicas:
 
 @contextmanager
 def same_randomness_afterwards(device: torch.device) -> Iterator[None]:
-    state = _random_state(device)
+    state = random_state(device)
     try:
         yield
     finally:
-        _set_random_state(state, device)
+        set_random_state(state, device)
 
 
 def _generators(device: torch.device) -> list[torch.Generator]:
@@ -54,11 +54,11 @@ def _generators(device: torch.device) -> list[torch.Generator]:
     return default_generators(device)
 
 
-def _random_state(device: torch.device) -> tuple[Any, ...]:
+def random_state(device: torch.device) -> tuple[Any, ...]:
     return random.getstate(), np.random.get_state(), [each.get_state() for each in _generators(device)]
 
 
-def _set_random_state(state: tuple[Any, ...], device: torch.device) -> None:
+def set_random_state(state: tuple[Any, ...], device: torch.device) -> None:
     random.setstate(state[0])
     np.random.set_state(state[1])
     for generator, saved in zip(_generators(device), state[2], strict=True):

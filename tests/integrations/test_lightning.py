@@ -21,9 +21,10 @@ pytestmark = pytest.mark.wide  # Importing Lightning takes each process several 
 class Recorded(lightning.LightningModule):
     def __init__(self):
         super().__init__()
-        self.curve, self.trace_counts = [], []
+        self.curve, self.trace_counts, self.begun = [], [], 0
 
     def training_step(self, tokens, number):
+        self.begun += 1
         loss = self.loss(tokens)
         self.log("loss", loss, sync_dist=True)
         self.curve.append(self.all_gather(loss.detach()).mean().item())
@@ -107,7 +108,7 @@ def fit(kind, dp, folder, resume=None, precision="64-true", **options):
     return {"curve": module.curve[-8:], "last": last, "first": first} | state, module
 
 
-def fit_on_rank(kind, strategy, folder, **options):
+def fit_on_rank(kind, strategy, folder, counts=False, **options):
     from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 
     with as_under_torchrun(), mock.patch.dict(os.environ, GROUP_RANK="0"):
@@ -116,7 +117,7 @@ def fit_on_rank(kind, strategy, folder, **options):
             kind, dp_size(strategy), folder, strategy=autopar.integrations.LightningStrategy(strategy), **options
         )
     assert module.trace_counts and any(type(each) is not nn.Parameter for each in module.parameters())
-    return results
+    return results | {"begun": module.begun} if counts else results
 
 
 CASES = [
@@ -136,6 +137,21 @@ def test_it_fits_validates_and_resumes_as_one_process_does(ranks, tmp_path, kind
         options = {"folder": tmp_path / f"from_{source}", "resume": tmp_path / source / "epoch=0.ckpt"}
         for results in ranks.run(world_size, fit_on_rank, kind, strategy, **options):
             assert_close(results, expected, tolerance=TOLERANCE)
+
+
+class Scaled(Layered):
+    """It uses a parameter and draws a number ahead of its forward."""
+
+    def loss(self, tokens):
+        return (torch.rand(()) + self.head.weight.square().sum()) * super().loss(tokens)
+
+
+@pytest.mark.parametrize(("kind", "repeats"), [(Layered, 0), (Scaled, 1)])
+def test_the_step_that_compiles_starts_again_only_if_it_has_used_a_parameter(ranks, tmp_path, kind, repeats):
+    expected, module = fit(kind, 1, tmp_path / "stock", num_sanity_val_steps=0)
+    for results in ranks.run(2, fit_on_rank, kind, {"tp": 2}, tmp_path / "ours", counts=True, num_sanity_val_steps=0):
+        assert results["begun"] == module.begun + repeats
+        assert_close(results["weights"], expected["weights"], tolerance=TOLERANCE)
 
 
 @pytest.mark.parametrize(
