@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from autopar import checkpoint
+from autopar.checkpoint import manifest
 from autopar.errors import CheckpointError, listed
 from autopar.integrations.prepared import PreparedModule
 
@@ -53,7 +54,7 @@ def save(folder: Path, parts: Sequence[Share]) -> None:
 
 def remove(folder: Path) -> None:
     """Parts from an earlier save would be loaded in place of the whole files."""
-    if Path(folder, FOLDER, "0").is_dir():
+    if Path(folder, FOLDER, "0", manifest.NAME).is_file():
         shutil.rmtree(Path(folder, FOLDER))
 
 

@@ -1,7 +1,6 @@
 """What a Trainer on a compiled model writes, and how it resumes. All ranks take part in each of these."""
 
 import os
-import shutil
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,6 +17,9 @@ from autopar.integrations.saved_state import FOLDER
 from autopar.loading.libraries import is_peft, is_transformers
 from autopar.module.parallel_module import full_state_dict
 
+_NEWER_WEIGHTS = "newer-weights"
+"""Among the parts, this file says that the model beside them has been saved since."""
+
 
 class TrainerFiles(transformers.Trainer):
     """Inside each of the Trainer's checkpoints, the folder `autopar` has what `autopar.save` writes."""
@@ -27,8 +29,6 @@ class TrainerFiles(transformers.Trainer):
 
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
         model, folder = self._parallel_model(), self.args.output_dir if output_dir is None else output_dir
-        if self.args.save_only_model and self.args.should_save and os.path.isdir(stale := os.path.join(folder, FOLDER)):
-            shutil.rmtree(stale)  # An earlier run's weights would be loaded in place of these.
         if state_dict is None and (is_transformers(self.model) or is_peft(self.model)):
             model.save_pretrained(folder)
             write = partial(self._save_beside_the_model, folder)
@@ -37,6 +37,9 @@ class TrainerFiles(transformers.Trainer):
             write = partial(super()._save, folder, whole)
         # The others wait, so that they can read what rank 0 wrote, and fail if it does.
         model._engine.world.together("saving the model", write if self.args.should_save else lambda: None)
+        if self.args.should_save and Path(folder, FOLDER, manifest.NAME).is_file():
+            Path(folder, FOLDER, _NEWER_WEIGHTS).touch()
+        model._engine.world.roll_call("finishing a saved model")
 
     def _save_beside_the_model(self, folder: str) -> None:
         processor = self.processing_class
@@ -50,21 +53,26 @@ class TrainerFiles(transformers.Trainer):
         if self.args.should_save:
             Path(output_dir, OPTIMIZER_NAME).unlink(missing_ok=True)  # It belongs to the weights just replaced.
         checkpoint.save(path, self._parallel_model(), self._plain_optimizer(), extra=extra)
+        if self.args.should_save:
+            Path(path, _NEWER_WEIGHTS).unlink(missing_ok=True)
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         super()._save_checkpoint(*args, **kwargs)
         self._parallel_model()._engine.world.roll_call("finishing a checkpoint")
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
-        """Where autopar saved the optimizer, the weights come with it."""
-        self._parallel_model()
-        if not _parts(resume_from_checkpoint):
+        prepared = self._parallel_model()
+        if path := _latest_weights(resume_from_checkpoint):
+            checkpoint.load(path, prepared)
+        else:
             super()._load_from_checkpoint(resume_from_checkpoint, model)
 
     def _load_optimizer_and_scheduler(self, folder: str | None) -> None:
         if folder is not None and (path := _parts(folder)):
             extra = {"scheduler": self.lr_scheduler}
             checkpoint.load(path, self._parallel_model(), self._plain_optimizer(), extra=extra)
+            if not _latest_weights(folder):
+                self._load_from_checkpoint(folder)  # The older ones have come with the optimizer.
         else:
             super()._load_optimizer_and_scheduler(folder)
 
@@ -74,7 +82,7 @@ class TrainerFiles(transformers.Trainer):
         self.accelerator._replicas.share_randomness(self.args.device)
 
     def _load_best_model(self) -> None:
-        if path := _parts(self.state.best_model_checkpoint):
+        if path := _latest_weights(self.state.best_model_checkpoint):
             checkpoint.load(path, self._parallel_model())
         else:
             super()._load_best_model()
@@ -92,3 +100,8 @@ def _parts(folder: str) -> Path | None:
     if not path.is_dir() or (Path(folder, OPTIMIZER_NAME).exists() and manifest.read(path)["version"] > 1):
         return None
     return path
+
+
+def _latest_weights(folder: str) -> Path | None:
+    path = _parts(folder)
+    return None if path is None or (path / _NEWER_WEIGHTS).exists() else path

@@ -306,3 +306,37 @@ def test_a_checkpoint_that_both_trainers_wrote_resumes_as_the_later_one(tmp_path
     trained(earlier, 0.1)
     expected = trained(later, 0.01)
     assert_close(trained(autopar.integrations.Trainer, 0.01, str(tmp_path / "checkpoint-1")), expected, tolerance=1e-5)
+
+
+class FreshOptimizer(transformers.Trainer):
+    def _load_optimizer_and_scheduler(self, folder):
+        pass
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize(("kind", "edits"), [(FreshOptimizer, False), (transformers.Trainer, True)])
+def test_a_resumed_run_starts_from_the_weights_that_were_saved_last(tmp_path, kind, edits):
+    def resumed(kind, folder):
+        rows = [{"input_ids": row, "labels": row} for row in torch.arange(28).view(4, 7)]
+        changes = {"save_strategy": "steps", "save_steps": 2, "optim": "adamw_torch", "learning_rate": 0.01}
+        with fresh_accelerate():
+            first = kind(llama(torch.float32), arguments(folder, **changes), train_dataset=rows)
+            first.train()
+            if edits:
+                first.save_model(str(folder / "checkpoint-2"))
+        with fresh_accelerate():
+            second = kind(llama(torch.float32), arguments(folder, **changes), train_dataset=rows)
+            second.train(resume_from_checkpoint=str(folder / "checkpoint-2"))
+        return dict(second.model.state_dict())
+
+    ours = resumed(autopar.integrations.adapt(kind), tmp_path / "ours")
+    assert_close(ours, resumed(kind, tmp_path / "plain"), tolerance=1e-4)
+
+
+@pytest.mark.wide
+def test_saving_the_model_leaves_a_folder_named_autopar_alone(tmp_path):
+    (notes := tmp_path / "autopar" / "notes.txt").parent.mkdir()
+    notes.write_text("mine")
+    with fresh_accelerate():
+        autopar.integrations.Trainer(llama(torch.float32), arguments(tmp_path, save_only_model=True)).save_model()
+    assert list(notes.parent.iterdir()) == [notes]

@@ -178,7 +178,10 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any
         return None
     tracked, parameters = _track(optimizer), _parameters(optimizer)
     if RETIRED and not set(RETIRED).isdisjoint(map(id, parameters)):
-        raise AutoparError("This optimizer holds parameters that compile has replaced. Make it after autopar.compile.")
+        raise AutoparError(
+            "This optimizer holds parameters that compile has replaced. Make it after autopar.compile, or with an "
+            "Accelerator pass it to prepare."
+        )
     sessions = list({id(each): each for p in parameters if (each := _SESSIONS.get(id(p)))}.values())
     if not sessions:
         return None
