@@ -22,7 +22,9 @@ def refusal(
             f"It takes memory_budget={needed_bytes} and room for activations; pass example_inputs for the exact figure."
         )
     dp = strategy.dp or 1
+    is_resident = program.partition is not None and not all(each.offload for each in program.partition.segments)
     remedies = {
+        "this batch as example_inputs, so that offload leaves room for it": strategy.offload and is_resident,
         "recompute='auto'": strategy.recompute != "auto" and program.trains,
         "zero_grad() before forward, not after": accumulating and strategy.micro_batches == 1,
         "zero=3": strategy.zero != 3 and dp > 1,

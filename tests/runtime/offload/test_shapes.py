@@ -12,6 +12,7 @@ from autopar.ir.verifier import verify
 from tests.passes.programs import after_passes, of_shapes
 from tests.runtime.offload.test_training import two_optimizers
 from tests.support.marks import sweep
+from tests.support.pool import RankFailure
 from tests.support.reference import check_training
 
 SHAPES = [(16, 12), (32, 12), (), (12,), (12,), (16, 12), (32, 12)]
@@ -51,7 +52,14 @@ def test_scalar_empty_and_tiny_tensors_train(ranks, zero, partition, bucket_mb, 
 )
 def test_they_train_under_other_layouts(ranks, world_size, more):
     strategy = {"zero": 3, "bucket_mb": 0, "offload": "cpu"} | more
-    ranks.run(world_size, check_training, Assorted, strategy, two_optimizers)
+    ranks.run(world_size, check_training, Assorted, strategy, two_optimizers, example_inputs="memory_budget" in more)
+
+
+@pytest.mark.wide
+def test_a_budget_that_only_an_example_would_have_met_says_so(ranks):
+    strategy = {"zero": 3, "bucket_mb": 0, "offload": "cpu", "memory_budget": "84 KiB"}
+    with pytest.raises(RankFailure, match="this batch as example_inputs"):
+        ranks.run(2, check_training, Assorted, strategy, two_optimizers)
 
 
 @pytest.mark.parametrize("bucket_mb", BUCKET_MB)
