@@ -267,7 +267,8 @@ def step_peak_in_layers():
         model = nn.Sequential(*(nn.Linear(width, width, bias=False) for _ in range(layers)))
         model = autopar.compile(model, EVEN | {"zero": 3})
         model(torch.ones(2, width)).sum().backward()
-        return model, TensorNormalized(model.parameters())
+        (optimizer := TensorNormalized(model.parameters())).step()  # The first one also probes the class.
+        return model, optimizer
 
     lasting, peak = (measure_peak_bytes(build, step)[1] for step in (lambda _: None, lambda state: state[1].step()))
     return (peak - lasting) / (4 * width * width)
