@@ -56,7 +56,8 @@ def is_as_predicted(fields: dict[str, Any], rows: int, device: torch.device) -> 
         seconds = seconds_per_call(partial(step, state), device, 5)
     finally:
         dist.destroy_process_group()
-    predicted_seconds = plan._estimate.compute_seconds
+    # The other ranks are fake, so nothing is waited for.
+    predicted_seconds = sum(plan._estimate.prediction.parts[each] for each in ("compute", "optimizer", "host"))
     figures = {
         "predicted GiB": plan.peak_bytes / 2**30,
         "measured GiB": measured_bytes / 2**30,
