@@ -206,12 +206,13 @@ class Prediction:
     @property
     def sent_bytes(self) -> int:
         """By the heaviest rank's collectives, on average over their ranks, in a step of one micro-batch."""
-        stage = self.heaviest
+        stage, mesh = self.heaviest, self.heaviest.program.mesh
+        # Times the world's size each is a whole number, so that only the sum is rounded.
         sent = {
-            position: stage.costs.sizes(communication.sent_bytes(call, stage.program.mesh))
+            position: stage.costs.sizes(communication.sent_bytes(call, mesh) * mesh.world_size)
             for position, call in stage.calls.items()
         }
-        return int(stage.total(sent))
+        return int(stage.total(sent)) // mesh.world_size
 
     @property
     def paged_bytes(self) -> int:

@@ -105,7 +105,7 @@ class _Run(fx.Interpreter):
             return self.empty(self._program.placeholders("parameter")[args[1]].meta["facts"].value)
         if node.target is Step.draw:
             return args[3](*args[4:], **kwargs)
-        if node.target in vars(Step).values():
+        if any(node.target in vars(each).values() for each in Step.__mro__):
             return self.empty(value)
         result = super().run_node(node)
         if isinstance(value, TensorType):
