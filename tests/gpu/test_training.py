@@ -49,7 +49,7 @@ def test_sharding_and_replicas(ranks, world_size, shard_size, partition, zero):
     check(ranks, world_size, sharded if zero else {"all_reduce"}, "mlp", strategy, accumulate)
 
 
-SPLITS = [(2, 2, False, 0), (3, 3, True, 0), (4, 2, True, 1), (4, 2, False, 3), (4, 2, True, 3)]
+SPLITS = [(2, 2, False, 0), (4, 4, True, 0), (4, 2, True, 1), (4, 2, False, 3), (4, 2, True, 3)]
 
 
 @pytest.mark.wide
